@@ -19,6 +19,8 @@ kind: Role
 metadata: {name: stagewise, namespace: stagewise}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, delete, get, list, watch]}
+  # To hand a pod the passwords of templated connections and Variables. Each Secret goes with its pod.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
   # To say why a worker could not start.
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   # For failed pulls and mounts, and the autoscaler's decisions.

@@ -11,6 +11,10 @@ for name in [name for name in os.environ if name.startswith("AIRFLOW") or name =
 # Importing Airflow writes to its home, which must not be the developer's own.
 _home = tempfile.TemporaryDirectory(prefix="stagewise-tests-")
 os.environ["AIRFLOW_HOME"] = _home.name
+# For stages that run without an Airflow, in which to make the key.
+os.environ.update(
+    AIRFLOW_VAR_STAGEWISE_KEY_ID="tests", AIRFLOW_VAR_STAGEWISE_SECRET_TESTS="dGVz" * 10 + "dHM="
+)
 
 pytest.register_assert_rewrite("tests.contract")
 

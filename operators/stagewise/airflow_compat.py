@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 import time
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Literal, cast
 
 from airflow.sdk import DAG, BaseOperator, TaskGroup
 from airflow.sdk.bases.operator import OPERATOR_DEFAULTS
 from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGroupContext
 from airflow.sdk.definitions._internal.types import is_arg_set
-from airflow.sdk.definitions.xcom_arg import PlainXComArg, ZipXComArg
+from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXComArg, ZipXComArg
 
 from stagewise_worker.errors import StoreUnavailable
 
-__all__ = ["PlainXComArg"]
+__all__ = ["ConcatXComArg", "MapXComArg", "PlainXComArg"]
 
 LONGEST_HOLD = 12
 ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"]
@@ -54,6 +57,18 @@ def zipped_parts(value: Any) -> tuple[list[Any], tuple[Any, ...]] | None:
     if not isinstance(value, ZipXComArg):
         return None
     return list(value.args), (value.fillvalue,) if is_arg_set(value.fillvalue) else ()
+
+
+def outputs_taken(operator: Any) -> set[str]:
+    """The ids of the tasks whose outputs an ordinary task is given."""
+    from airflow.sdk.definitions.xcom_arg import XComArg
+
+    given = [
+        getattr(operator, "partial_kwargs", None),
+        *(getattr(operator, n, None) for n in operator.template_fields),
+    ]
+    mapped = operator.iter_mapped_dependencies() if operator.is_mapped else ()
+    return {task.task_id for task in (*(task for task, _ in XComArg.iter_xcom_references(given)), *mapped)}
 
 
 def resolve(output: Any, context: Mapping[str, Any]) -> Any:
@@ -130,8 +145,85 @@ def in_dags_test() -> bool:
     return type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__ == "InProcessSupervisorComms"
 
 
-def would_mask(text: str) -> bool:
-    return masked(text) != text
+def _masker() -> Any:
+    from airflow.sdk._shared.secrets_masker import _secrets_masker
+
+    return _secrets_masker()
+
+
+def count_secrets() -> int:
+    return len(_masker().patterns)
+
+
+def known_secrets() -> list[str]:
+    """What this process would mask in a log."""
+    return [re.sub(r"\\(.)", r"\1", pattern, flags=re.DOTALL) for pattern in _masker().patterns]
+
+
+def sensitive_fields() -> list[str]:
+    return list(_masker().sensitive_variables_fields)
+
+
+@lru_cache(maxsize=1024)
+def hides_name(name: str) -> bool:
+    return bool(_masker().should_hide_value_for_key(name))
+
+
+def can_mask(text: str) -> bool:
+    """Airflow leaves alone what is very short, and its own name."""
+    from airflow.sdk._shared.secrets_masker.secrets_masker import SECRETS_TO_SKIP_MASKING
+
+    return len(text) >= _masker().min_length_to_mask and text.lower() not in SECRETS_TO_SKIP_MASKING
+
+
+def log_levels() -> dict[str, int]:
+    """The levels that Airflow and the DAG file have set, by logger."""
+    from airflow.sdk.configuration import conf
+
+    loggers = logging.root.manager.loggerDict.items()
+    levels = {name: each.level for name, each in loggers if isinstance(each, logging.Logger) and each.level}
+    return {
+        **levels,
+        "": logging.getLevelName(str(conf.get("logging", "logging_level", fallback="INFO")).upper()),
+    }
+
+
+def params_of(operator: BaseOperator, context: Mapping[str, Any]) -> dict[str, Any]:
+    """As that task of the run would see them."""
+    from airflow.sdk.definitions.param import process_params
+
+    return process_params(operator.dag, operator, context["dag_run"].conf, suppress_exception=True)
+
+
+def previous_run(context: Mapping[str, Any]) -> str | None:
+    """The run that `depends_on_past` looks at, if Airflow would look at one."""
+    from airflow.sdk.execution_time import comms, task_runner
+
+    run = own = context["dag_run"]
+    while run and run.logical_date and (run is own or (context["dag"].catchup and run.run_type == "manual")):
+        asking = comms.GetPreviousDagRun(dag_id=own.dag_id, logical_date=run.logical_date, state=None)
+        run = cast("Any", task_runner.SUPERVISOR_COMMS.send(asking)).dag_run
+    begins_backfill = own.run_type == "backfill" and run and run.run_type != "backfill"
+    return None if run is None or run is own or begins_backfill or in_dags_test() else str(run.run_id)
+
+
+def count_tasks(dag_id: str, run_id: str, task_ids: list[str], states: list[str] | None = None) -> int:
+    """For a task, or a trigger's thread."""
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    return RuntimeTaskInstance.get_ti_count(dag_id, task_ids=task_ids, run_ids=[run_id], states=states)
+
+
+def have_passed(dag_id: str, run_id: str, task_ids: list[str]) -> bool:
+    passed = count_tasks(dag_id, run_id, task_ids, ["success", "skipped", "removed"])
+    return passed >= count_tasks(dag_id, run_id, task_ids)
+
+
+def count_runs(dag_id: str, run_id: str, states: list[str] | None = None) -> int:
+    """For a task, or a trigger's thread."""
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    return RuntimeTaskInstance.get_dr_count(dag_id, run_ids=[run_id], states=states)
 
 
 def masked(text: str) -> str:
@@ -167,6 +259,14 @@ def confirm_missing(kind: Literal["connection", "variable"], name: str) -> None:
         )
 
 
+def variable(name: str) -> str | None:
+    from airflow.sdk import Variable
+
+    if (value := Variable.get(name, None)) is None:
+        confirm_missing("variable", name)
+    return None if value is None else str(value)
+
+
 def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
     """For a task, or a trigger's thread."""
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
@@ -177,21 +277,13 @@ def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | 
 
 def stage_work_is_over(dag_id: str, run_id: str, stage: str) -> bool:
     """Whether all of a stage's `run` tasks have ended."""
-    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
-
-    def count(states: list[str] | None) -> int:
-        return RuntimeTaskInstance.get_ti_count(
-            dag_id, task_ids=[f"{stage}.run"], run_ids=[run_id], states=states
-        )
-
-    return count(ENDED) >= count(None)
+    return count_tasks(dag_id, run_id, [f"{stage}.run"], ENDED) >= count_tasks(
+        dag_id, run_id, [f"{stage}.run"]
+    )
 
 
 def run_is_live(dag_id: str, run_id: str) -> bool:
-    """For a task."""
-    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
-
-    return RuntimeTaskInstance.get_dr_count(dag_id, run_ids=[run_id], states=["queued", "running"]) > 0
+    return count_runs(dag_id, run_id, ["queued", "running"]) > 0
 
 
 def pool_counts_deferred(name: str) -> bool | None:

@@ -1,27 +1,41 @@
 """Which files are new, and the claims that give each version of a file to exactly one run.
 
-Below `v1/taken/<installation>/<dag>/<sensor>/`, every object is written once, by create-if-absent:
+A holder is a run, or a run's later turn once it has given its files back. Below
+`v1/taken/<installation>/<dag>/<sensor>/`:
 
-    wants/<run>/<n>   the files that a run is about to claim, so that it can finish after dying half-way
-    files/<version>   the run that has one version of one file
-    runs/<run>        all that a run took
+    wants/<holder>/<n>   the files that it is about to claim, so that it can finish after dying half-way
+    files/<version>      the holder of one version of one file; empty once it has been given back
+    runs/<holder>        all that it took
+    open/<holder>        there until its files are known to be processed, or are given back
+    ended/<run>/<n>      the run's nth turn is over
 """
 
 from __future__ import annotations
 
+import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from stagewise_worker.data.listing import OpenStore, describe_no_match, list_url, matching, natural_key
-from stagewise_worker.errors import ConfigError
+from stagewise_worker.data.checksums import Checksum
+from stagewise_worker.data.listing import (
+    OpenStore,
+    describe_no_match,
+    list_url,
+    locate,
+    matching,
+    natural_key,
+)
+from stagewise_worker.errors import ConfigError, Damaged, NotFound, StoreError
 from stagewise_worker.layout import ROOT, digest, slug
 from stagewise_worker.stores.base import Entry, Store, to_json
 
 _THREADS = 16
+_CLOCK_SECONDS = 5
+"""How far the clocks of a folder and of the store may be apart."""
 
 
 @dataclass(frozen=True)
@@ -81,83 +95,189 @@ class Watch:
         return [file for file in files if now - min(file.updated, seen[_version(file)]) >= self.settle]
 
 
+@dataclass(frozen=True)
+class Holder:
+    run_id: str
+    turn: int = 0
+
+    @property
+    def id(self) -> str:
+        return f"{self.run_id}\n{self.turn}" if self.turn else self.run_id
+
+
 class Claims:
     """One sensor's record of which run has which file."""
 
     def __init__(self, store: Store, installation: str, dag_id: str, sensor: str) -> None:
         self._store = store
-        self._prefix = f"{ROOT}/taken/{slug(installation)}/{slug(dag_id)}/{slug(sensor)}/"
+        self._prefix = claims_folder(installation, dag_id, sensor)
+
+    def holder(self, run_id: str) -> Holder:
+        return Holder(run_id, len(list(self._store.entries(f"{self._prefix}ended/{slug(run_id)}/"))))
 
     def untaken(self, files: Sequence[Entry]) -> list[Entry]:
-        left = {self._claim_key(file): file for file in files}
-        for claim in self._store.entries(f"{self._prefix}files/"):
-            left.pop(claim.key, None)
-        return list(left.values())
+        keys = {key for file in files for key in self._claim_keys(file)}
+        claims = {
+            claim.key: claim for claim in self._store.entries(f"{self._prefix}files/") if claim.key in keys
+        }
+        return [file for file in files if self._is_free(file, claims)]
 
     def is_in_store(self, url: str) -> bool:
         return url.startswith(f"{self._store.url.rstrip('/')}/{ROOT}/")
 
-    def take(self, run_id: str, find: Callable[[], Sequence[Entry]]) -> list[Entry]:
-        """The run's files in natural order: those it took before, or else what it wins of `find()`.
+    def take(
+        self, holder: Holder, find: Callable[[], Sequence[Entry]], stamp: Mapping[str, Any]
+    ) -> list[Entry]:
+        """The holder's files in natural order: those it took before, or else what it wins of `find()`.
 
         `find` is called again if other runs win them all. A run that got nothing may ask again later.
         """
-        if record := self._store.find_json(self.run_key(run_id)):
+        if record := self._store.find_json(self.list_key(holder)):
             return listed_files(record)
         for number in count():
-            wanted = self._wanted(run_id, number, find)
-            won = _those(wanted, lambda file: self._claim(run_id, file))
+            wanted = self._wanted(holder, number, find, stamp)
+            won = _those(wanted, lambda file: self._claim(holder, file))
             if won or not wanted:
                 break
         won.sort(key=lambda file: natural_key(file.key))
         if won:
-            # Claims never change, so a twin of this run that writes first has the same list.
-            self._store.create(self.run_key(run_id), list_record(run_id, won))
+            # Claims never change hands while it runs, so a twin of this run that writes first has the same list.
+            self._store.create(self.list_key(holder), list_record(holder.id, won))
         return won
 
-    def held_by(self, run_id: str) -> list[Entry]:
-        """The run's files, even if it died while claiming them. Claims nothing."""
-        if record := self._store.find_json(self.run_key(run_id)):
+    def held_by(self, holder: Holder) -> list[Entry]:
+        """Its files, even if it died while claiming them. Claims nothing."""
+        if record := self._store.find_json(self.list_key(holder)):
             return listed_files(record)
-        wants = self._store.entries(f"{self._prefix}wants/{slug(run_id)}/")
+        wants = self._store.entries(self._wants(holder))
         wanted = [file for want in wants for file in listed_files(self._store.get_json(want.key))]
-        held = _those(wanted, lambda file: self._holder(file) == run_id)
+        held = _those(wanted, lambda file: self._held_claim(holder, file) is not None)
         return sorted(held, key=lambda file: natural_key(file.key))
 
-    def has_begun(self, run_id: str) -> bool:
-        """Whether the run has ever set out to claim files."""
-        return self._store.stat(f"{self._prefix}wants/{slug(run_id)}/0") is not None
+    def beginning(self, holder: Holder) -> dict[str, Any] | None:
+        """Its first record, with its stamp, if it has ever set out to claim files."""
+        record: dict[str, Any] | None = self._store.find_json(f"{self._wants(holder)}0")
+        return record
 
-    def recent_runs(self, most: int = 50) -> list[str]:
-        """The ids of the last runs that set out to claim files, newest first."""
-        wants = sorted(self._store.entries(f"{self._prefix}wants/"), key=lambda want: -want.updated)
-        one_per_run = {want.key.rpartition("/")[0]: want.key for want in wants}
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return [want["run"] for want in pool.map(self._store.get_json, list(one_per_run.values())[:most])]
+    def open_holders(self) -> list[Holder]:
+        records = (self._store.find_json(entry.key) for entry in self._store.entries(f"{self._prefix}open/"))
+        return [Holder(**record) for record in records if record]
 
-    def _wanted(self, run_id: str, number: int, find: Callable[[], Sequence[Entry]]) -> list[Entry]:
-        key = f"{self._prefix}wants/{slug(run_id)}/{number}"
+    def settle(self, holder: Holder) -> None:
+        """Its files are processed, and stay taken whatever becomes of its run."""
+        self._store.delete(self._open_key(holder))
+
+    def end(self, holder: Holder) -> list[Entry]:
+        """End its turn, and give back its files unless they are settled. Repeating it is harmless."""
+        self._store.create(f"{self._prefix}ended/{slug(holder.run_id)}/{holder.turn}", b"")
+        files = self.held_by(holder) if self._store.stat(self._open_key(holder)) else []
+        freed = _those(files, lambda file: self._free(holder, file))
+        self.settle(holder)
+        return freed
+
+    def list_key(self, holder: Holder) -> str:
+        return f"{self._prefix}runs/{slug(holder.id)}"
+
+    def _is_free(self, file: Entry, claims: Mapping[str, Entry]) -> bool:
+        first, touched = self._claim_keys(file)
+        claim = claims.get(touched) or claims.get(first)
+        if claim is None or not claim.size:
+            return True
+        if (
+            claim.key == touched
+            or file.changed is None
+            or file.changed / 1e9 < claim.updated - _CLOCK_SECONDS
+        ):
+            return False
+        record = self._store.get_json(first)
+        if record.get("changed") in (None, file.changed):
+            return False
+        if self._with_checksum(file).md5 not in (None, record["md5"]):
+            return True
+        self._store.create(touched, to_json({"run": None}))  # Only its rights or links have changed.
+        return False
+
+    def _wanted(
+        self, holder: Holder, number: int, find: Callable[[], Sequence[Entry]], stamp: Mapping[str, Any]
+    ) -> list[Entry]:
+        key = f"{self._wants(holder)}{number}"
         if record := self._store.find_json(key):
             return listed_files(record)
-        found = list(find())
-        if found and self._store.create(key, list_record(run_id, found)):
-            return found
+        with ThreadPoolExecutor(_THREADS) as pool:
+            found = list(pool.map(self._with_checksum, find()))
+        if found:
+            self._store.create(self._open_key(holder), to_json(asdict(holder)))
+            if self._store.create(key, list_record(holder.id, found, **stamp)):
+                return found
         # A twin of this run may have got in first, and may be why nothing was left to find.
         return listed_files(self._store.find_json(key) or {"files": []})
 
-    def _claim(self, run_id: str, file: Entry) -> bool:
-        claim = to_json({"run": run_id, "url": file.key, "generation": file.generation})
-        return self._store.create(self._claim_key(file), claim) or self._holder(file) == run_id
+    def _with_checksum(self, file: Entry) -> Entry:
+        """On a disk, only its bytes tell a file that was overwritten with its time kept from one that was touched."""
+        if file.changed is None:
+            return file
+        root, name = locate(file.key)
+        checksum = Checksum()
+        try:
+            with self._store.open_other(root).open(name, generation=file.generation) as stream:
+                while block := stream.read(1 << 20):
+                    checksum.update(block)
+        except StoreError:
+            return file  # Its call will say so.
+        return replace(file, md5=checksum.value().partition(":")[2])
 
-    def _holder(self, file: Entry) -> str | None:
-        claim = self._store.find_json(self._claim_key(file))
-        return claim["run"] if claim else None
+    def _claim(self, holder: Holder, file: Entry) -> bool:
+        claim = {
+            "run": holder.id,
+            "url": file.key,
+            "generation": file.generation,
+            "changed": file.changed,
+            "md5": file.md5,
+        }
+        for key in self._claim_keys(file):
+            held, generation = None, None
+            while not held:
+                if self._store.replace(key, to_json(claim), generation):
+                    return True
+                held, generation = self._read(key)
+            if held.get("changed") in (None, file.changed) or held["md5"] == file.md5:
+                return bool(held["run"] == holder.id)
+        return False
 
-    def _claim_key(self, file: Entry) -> str:
-        return f"{self._prefix}files/{_version(file)}"
+    def _free(self, holder: Holder, file: Entry) -> bool:
+        held = self._held_claim(holder, file)
+        return held is not None and self._store.replace(held[0], b"", held[1]) is not None
 
-    def run_key(self, run_id: str) -> str:
-        return f"{self._prefix}runs/{slug(run_id)}"
+    def _held_claim(self, holder: Holder, file: Entry) -> tuple[str, str | None] | None:
+        for key in self._claim_keys(file):
+            claim, generation = self._read(key)
+            if claim and claim["run"] == holder.id:
+                return key, generation
+        return None
+
+    def _read(self, key: str) -> tuple[dict[str, Any] | None, str | None]:
+        try:
+            data, generation = self._store.read(key)
+            return json.loads(data or "null"), generation
+        except NotFound:
+            return None, None
+        except ValueError as error:
+            raise Damaged(f"The claim {self._store.url}/{key} is damaged ({error}). Delete it.") from None
+
+    def _claim_keys(self, file: Entry) -> tuple[str, str]:
+        """The second is for a file that has been overwritten or touched since the first was taken."""
+        first = f"{self._prefix}files/{_version(file)}"
+        return first, f"{first}-{file.changed}"
+
+    def _wants(self, holder: Holder) -> str:
+        return f"{self._prefix}wants/{slug(holder.id)}/"
+
+    def _open_key(self, holder: Holder) -> str:
+        return f"{self._prefix}open/{slug(holder.id)}"
+
+
+def claims_folder(installation: str, dag_id: str, sensor: str) -> str:
+    return f"{ROOT}/taken/{slug(installation)}/{slug(dag_id)}/{slug(sensor)}/"
 
 
 def _those(files: list[Entry], test: Callable[[Entry], bool]) -> list[Entry]:
@@ -169,8 +289,8 @@ def _version(file: Entry) -> str:
     return digest(to_json([file.key, file.generation]), 32)
 
 
-def list_record(run_id: str, files: Sequence[Entry]) -> bytes:
-    return to_json({"run": run_id, "files": [asdict(file) for file in files]})
+def list_record(run_id: str, files: Sequence[Entry], **stamp: Any) -> bytes:
+    return to_json({**stamp, "run": run_id, "files": [asdict(file) for file in files]})
 
 
 def listed_files(record: dict[str, Any]) -> list[Entry]:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from stagewise.nested import leaves
 from stagewise.options import TEMPLATED
 from stagewise.target import Target
 from stagewise_worker.data.references import Reference
-
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -34,11 +33,6 @@ class Declaration:
 
 
 def _outputs_in(value: Any) -> Iterator[Any]:
-    if hasattr(type(value), "iter_references"):
-        yield value
-    elif isinstance(value, Reference):
-        yield from _outputs_in(value.url)
-    elif isinstance(value, (list, tuple, set, dict)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            if type(item) not in _PLAIN:
-                yield from _outputs_in(item)
+    for leaf in leaves(value):
+        if hasattr(type(found := leaf.url if isinstance(leaf, Reference) else leaf), "iter_references"):
+            yield found

@@ -10,8 +10,10 @@ from stagewise import checks, options
 from stagewise.declaration import Declaration
 from stagewise.graph import OPERATOR_ARGUMENTS, add_stage
 from stagewise.output import StageOutput
-from stagewise.target import RUN_VALUES, Target, check_mappable
+from stagewise.target import Target, check_mappable
+from stagewise_worker.context import with_own_call
 from stagewise_worker.errors import ConfigError
+from stagewise_worker.parameters import RUN_VALUES
 
 
 class Stage:
@@ -33,12 +35,12 @@ class Stage:
 
     @property
     def function(self) -> Callable[..., Any]:
-        """The plain function, for a unit test."""
+        """The plain function, for a unit test. Each call of it has a `current()` of its own."""
         if self._target.function is None:
             raise AttributeError(
                 "This stage was declared by name or as a command, so it has no function here."
             )
-        return self._target.function
+        return with_own_call(self._target.function)
 
     def override(self, **options: Any) -> Stage:
         """The same stage with other options."""

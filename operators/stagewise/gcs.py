@@ -23,9 +23,10 @@ from google.cloud.storage import Blob, Client
 
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.google.bucket import BucketStore, Upload
-from stagewise_worker.google.faults import PATIENCE, ApiError
+from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.transfers import CHUNK, ChunkReply, Download
 from stagewise_worker.google.transport import TIMEOUT
+from stagewise_worker.stores.base import PATIENCE
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _DEFAULT_CONNECTION = "google_cloud_default"

@@ -39,7 +39,6 @@ _PLAN = (
     "depends_on_past",
     "ignore_first_depends_on_past",
     "wait_for_past_depends_before_skipping",
-    "wait_for_downstream",
     "inlets",
     "on_execute_callback",
     "on_skipped_callback",
@@ -52,7 +51,7 @@ _RUN = ("pool", "pool_slots", "priority_weight", "weight_rule", "max_active_tis_
 _COLLECT = ("outlets", "on_success_callback", "on_failure_callback", "post_execute", *_EMAIL)
 _INHERITED = ("retries", "retry_delay", "retry_exponential_backoff", "max_retry_delay", "execution_timeout")
 _GROUP = ("task_id", "dag", "task_group", "task_display_name")
-OPERATOR_ARGUMENTS = {*_EVERYWHERE, *_PLAN, *_RUN, *_COLLECT, *_INHERITED, *_GROUP}
+OPERATOR_ARGUMENTS = {"wait_for_downstream", *_EVERYWHERE, *_PLAN, *_RUN, *_COLLECT, *_INHERITED, *_GROUP}
 
 
 def add_stage(declared: Declaration) -> StageOutput:
@@ -74,7 +73,9 @@ def add_stage(declared: Declaration) -> StageOutput:
 
     # Their own errors are final, so these retries are only for a store or an Airflow that faltered.
     patient = {"retries": 3, "retry_delay": timedelta(seconds=10)}
-    plan = PlanOperator(task_id="plan", **arguments(_PLAN, **patient))
+    # Airflow's own `wait_for_downstream` would look at `run`, where a tolerated failure is red.
+    past = {"depends_on_past": True} if given.get("wait_for_downstream") else {}
+    plan = PlanOperator(task_id="plan", **arguments(_PLAN, **patient, **past))
     workers = options.most_workers(fixed)
     if isinstance(fixed.get("workers"), Elastic):
         # It must never fail the run, whatever befalls its process over days.
@@ -96,10 +97,11 @@ def add_stage(declared: Declaration) -> StageOutput:
         task_id="collect", **arguments(_COLLECT, trigger_rule="all_done_min_one_success", **patient)
     )
     collect.set_upstream([plan, run])
-    for output in declared.outputs_used():
-        for operator, _ in output.iter_references():
-            plan.set_upstream(operator)
-    return StageOutput(collect)
+    output = StageOutput(collect)
+    output.set_upstream(
+        [operator for used in declared.outputs_used() for operator, _ in used.iter_references()]
+    )
+    return output
 
 
 def _new_group(declared: Declaration) -> TaskGroup:

@@ -9,6 +9,7 @@ from typing import Any
 from stagewise import checks
 from stagewise.backends.base import Backend
 from stagewise.elastic import Elastic
+from stagewise.nested import leaves
 from stagewise_worker.secret import Secret
 
 TEMPLATED = ("on", "cpu", "memory", "gpu", "image", "env", "timeout", "batch_size", "prefer", "require")
@@ -78,13 +79,14 @@ CHECKS: dict[str, checks.Check] = {
 
 def is_deferred(name: str, value: Any) -> bool:
     """Whether an option is a template or another task's output, and so can be checked only in the run."""
-    if name not in TEMPLATED:
-        return False
-    if isinstance(value, (Mapping, list, tuple)):
-        return any(
-            is_deferred(name, item) for item in (value.values() if isinstance(value, Mapping) else value)
-        )
-    return ("{{" in value or "{%" in value) if isinstance(value, str) else hasattr(value, "iter_references")
+    return name in TEMPLATED and any(
+        is_template(leaf) or hasattr(leaf, "iter_references")
+        for leaf in leaves(dict(value) if isinstance(value, Mapping) else value)
+    )
+
+
+def is_template(value: Any) -> bool:
+    return isinstance(value, str) and ("{{" in value or "{%" in value)
 
 
 def most_workers(checked: Mapping[str, Any]) -> int:

@@ -70,7 +70,7 @@ def make_handle(address: StoreAddress, manifest: str) -> dict[str, Any]:
     return {"store": address.to_json(), "manifest": manifest}
 
 
-def open_handle(handle: dict[str, Any]) -> Any:
+def open_manifest(address: StoreAddress, manifest: str) -> Any:
     """`Results`, or the value itself if the stage was a single call."""
-    outcomes = results.StoredOutcomes(StoreAddress.from_json(handle["store"]).open(), handle["manifest"])
+    outcomes = results.StoredOutcomes(address.reopen(), manifest)
     return outcomes.value(0) if outcomes.manifest.shape == "value" else Results(outcomes)

@@ -15,7 +15,7 @@ from itertools import islice
 
 from stagewise.engine.reuse import plan_id_of
 from stagewise_worker.describe import count_text, size_text
-from stagewise_worker.errors import NotFound
+from stagewise_worker.errors import Damaged, NotFound
 from stagewise_worker.formats import Plan
 from stagewise_worker.layout import PlanFolder, reuse_folder, runs_folder
 from stagewise_worker.stores.base import Store
@@ -84,8 +84,8 @@ def _survey(store: Store, installation: str) -> dict[str, _RunData]:
 def _plan(store: Store, key: str) -> Plan | None:
     try:
         return Plan.load(store, key)
-    except NotFound:
-        return None  # Another cleaner is at work.
+    except (NotFound, Damaged):
+        return None  # Another cleaner is at work, or nothing can read it any more.
 
 
 def _unneeded(runs: dict[str, _RunData], candidates: set[str]) -> set[str]:

@@ -4,47 +4,69 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING, Any
 
 import pendulum
 from airflow.sdk import BaseSensorOperator
-from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException, TaskDeferred
+from airflow.sdk.exceptions import (
+    AirflowRuntimeError,
+    AirflowSensorTimeout,
+    AirflowSkipException,
+    TaskDeferred,
+)
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from stagewise import checks, settings
-from stagewise.arrivals import Claims, Look, Watch
+from stagewise.arrivals import Claims, Look, Watch, claims_folder, listed_files
+from stagewise.consumers import Consumers
+from stagewise.lives import Life
 from stagewise.operators.files import FileSource
 from stagewise.stores import StoreAddress
-from stagewise_worker.describe import count_text
-from stagewise_worker.errors import StagewiseError, StoreUnavailable
+from stagewise_worker.errors import ConfigError, StagewiseError, StoreUnavailable
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from stagewise_worker.stores.base import Entry
+    from stagewise_worker.stores.base import Entry, Store
 
 __all__ = ["NewFilesSensor"]
+
+_REVIEW_SECONDS = 15
 
 
 class _Search:
     """One run's search for files, made from JSON so that the task and its trigger share it."""
 
-    def __init__(self, store: dict[str, Any], sensor: list[str], run_id: str, watch: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        store: dict[str, Any],
+        sensor: list[str],
+        run_id: str,
+        watch: dict[str, Any],
+        consumers: dict[str, list[str]] | None = None,
+        stamp: dict[str, Any] | None = None,
+    ) -> None:
         self.address = StoreAddress.from_json(store)
-        self._store = self.address.open()
+        self._store = self.address.reopen()
         self.claims = Claims(self._store, *sensor)
-        self.run_id = run_id
+        self.holder = self.claims.holder(run_id)
         self._watch = Watch(**watch)
+        self._consumers = Consumers(sensor[1], consumers) if consumers else None
+        self._stamp = stamp or {}
         self.last = Look([], 0, "")
+
+    def review(self) -> list[str]:
+        return list(self._consumers.review(self.claims, self.holder.run_id)) if self._consumers else []
 
     def look(self) -> Look:
         self.last = self._watch.look(self.claims, self._store.open_other)
         return self.last
 
     def take(self) -> list[Entry]:
-        return self.claims.take(self.run_id, lambda: self.look().ready)
+        return self.claims.take(self.holder, lambda: self.look().ready, self._stamp)
 
 
 class NewFilesSensor(FileSource, BaseSensorOperator):
@@ -79,8 +101,13 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
         with self.failing_for_good():
             arguments = self._arguments(context)
             search = _Search(**arguments)
-            self._warn_of_failed_runs(context, search)
-            if search.claims.has_begun(search.run_id) and (files := search.take()):
+            for line in search.review():
+                self.log.warning("%s", line)
+            began = search.claims.beginning(search.holder)
+            if began and Life.of(context).is_predecessors(began):
+                search.claims.end(search.holder)
+                search = _Search(**arguments)
+            elif began and (files := search.take()):
                 self.log.info("This run took its files earlier, and gets the same again.")
                 return self._conclude(context, search, files)
             if context["dag_run"].run_type == "backfill":
@@ -103,7 +130,7 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
             self.log.error("%s", event["error"])
             raise StagewiseError(event["error"])
         search = _Search(**event["search"])
-        files = search.claims.held_by(search.run_id)
+        files = search.claims.held_by(search.holder)
         if self.wait and not files:
             raise AirflowSensorTimeout(f"No new file arrived in {self.timeout:g} s.")
         return self._conclude(context, search, files)
@@ -111,28 +138,50 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
     def _conclude(self, context: Context, search: _Search, files: list[Entry]) -> Any:
         if not files:
             raise AirflowSkipException("There are no new files.")
-        return self.hand_on(context, search.address, search.claims.run_key(search.run_id), files)
+        return self.hand_on(context, search.address, search.claims.list_key(search.holder), files)
 
     def _arguments(self, context: Context) -> dict[str, Any]:
         watch = {"url": str(self.url), "pattern": self.pattern, "settle": self.settle, "limit": self.limit}
         return {
-            "store": self.store_address(context).to_json(),
+            "store": self.open_store(context)[0].to_json(),
             "sensor": [settings.installation(), self.dag_id, self.task_id],
             "run_id": context["dag_run"].run_id,
             "watch": {**watch, "since": _posix_time(self.since)},
+            "consumers": Consumers.of(self).tasks,
+            "stamp": Life.of(context).stamp,
         }
 
-    def _warn_of_failed_runs(self, context: Context, search: _Search) -> None:
-        def any_failed(runs: list[str]) -> bool:
-            return bool(runs and context["ti"].get_dr_count(self.dag_id, run_ids=runs, states=["failed"]))
+    def is_own_list(self, key: str, run_id: str) -> bool:
+        return (
+            key.rpartition("/")[0]
+            == f"{claims_folder(settings.installation(), self.dag_id, self.task_id)}runs"
+        )
 
-        others = [run for run in search.claims.recent_runs() if run != search.run_id]
-        for run in others if any_failed(others) else ():
-            if any_failed([run]) and (held := search.claims.held_by(run)):
-                self.log.warning(
-                    "The run %s failed, and keeps its %s, such as %s. Clear that run to process them.",
-                    *(run, count_text(len(held), "file"), held[0].key),
-                )
+    def read_list(self, store: Store, key: str, context: Mapping[str, Any]) -> list[Entry]:
+        claims = self._claims(store)
+        if key != claims.list_key(claims.holder(context["dag_run"].run_id)):
+            raise ConfigError(
+                f"The files in the XCom of {self.task_id} are not this run's, or it has given them back. "
+                "Clear that task, with its downstream."
+            )
+        task = context["task"]
+        if task.task_id in Consumers.of(self).tasks:
+            task.on_success_callback = [*task.on_success_callback, lambda done: self._settle(done, "")]
+        return listed_files(store.get_json(key))
+
+    def note_success(self, context: Context) -> None:
+        """From the `collect` of a stage downstream."""
+        if (task_id := context["ti"].task_id) in Consumers.of(self).tasks:
+            self._settle(context, task_id)
+
+    def _settle(self, context: Context, assuming: str) -> None:
+        run_id = context["dag_run"].run_id
+        if Consumers.of(self).have_processed(run_id, assuming):
+            claims = self._claims(self.find_backend(context).store_address().reopen())
+            claims.settle(claims.holder(run_id))
+
+    def _claims(self, store: Store) -> Claims:
+        return Claims(store, settings.installation(), self.dag_id, self.task_id)
 
 
 class NewFilesTrigger(BaseTrigger):
@@ -160,12 +209,17 @@ class NewFilesTrigger(BaseTrigger):
     async def _take(self, search: _Search) -> None:
         interval, wait, said = self._arguments["interval"], self._arguments["wait"], ""
         settle = self._arguments["search"]["watch"]["settle"]
+        reviewed = time.monotonic()
         if not wait:
             await asyncio.to_thread(search.look)
             await asyncio.sleep(settle if search.last.settling else 0)
         while True:
             left = self._arguments["deadline"] - time.time()
             try:
+                if time.monotonic() - reviewed >= _REVIEW_SECONDS:
+                    reviewed = time.monotonic()
+                    with suppress(AirflowRuntimeError):  # The API server is away.
+                        await asyncio.to_thread(search.review)
                 if await asyncio.to_thread(search.take) or not wait or left <= 0:
                     return
                 news = search.last.summary

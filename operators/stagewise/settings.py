@@ -14,16 +14,20 @@ from stagewise import airflow_compat, checks
 from stagewise.backends.base import Backend
 from stagewise.backends.local import Local
 from stagewise_worker.errors import ConfigError
+from stagewise_worker.layout import digest
+from stagewise_worker.stores.base import PATIENCE, Store
 
 DEFAULT_CONNECTION = "stagewise_default"
 INSTALLATION_VARIABLE = "stagewise_installation"
+STORE_VARIABLE = "stagewise_store_{}"
 
 
 def installation() -> str:
     """The name that keeps this Airflow's data and machines apart from another's."""
-    name = conf.get("stagewise", "installation", fallback="") or Variable.get(INSTALLATION_VARIABLE, None)
+    name = conf.get("stagewise", "installation", fallback="") or airflow_compat.variable(
+        INSTALLATION_VARIABLE
+    )
     if not name:
-        airflow_compat.confirm_missing("variable", INSTALLATION_VARIABLE)
         Variable.set(
             INSTALLATION_VARIABLE, uuid.uuid4().hex[:12], "Names this Airflow in stagewise's stores."
         )
@@ -31,6 +35,20 @@ def installation() -> str:
         time.sleep(1)
         name = Variable.get(INSTALLATION_VARIABLE)
     return str(name)
+
+
+def open_store(backend: Backend, *, afresh: bool = False) -> Store:
+    """A folder is made on its first use, or `afresh`. From then on it is waited for if it is away."""
+    store = backend.store_address().open()
+    if not store.url.startswith("gs://"):
+        name = STORE_VARIABLE.format(digest(store.url, 12))
+        if not (known := airflow_compat.variable(name)) or (afresh and not store.folders("")):
+            store.establish(private=backend.private_store)
+        if not known:
+            Variable.set(
+                name, store.url, "Says that this store has been made. Delete this if you delete that."
+            )
+    return store.expect(PATIENCE)
 
 
 def max_calls() -> int:

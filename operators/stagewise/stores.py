@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from stagewise_worker.data.references import File
-from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import PATIENCE, Store
 from stagewise_worker.stores.directory import DirectoryStore
 
 
@@ -31,6 +31,10 @@ class StoreAddress:
             store = DirectoryStore(self.url)
         store.open_other = cache(self.open_other)  # type: ignore[method-assign]
         return store
+
+    def reopen(self) -> Store:
+        """A store that is known to have been made, so that it is waited for if it is away."""
+        return self.open().expect(PATIENCE)
 
     def open_other(self, url: str) -> Store:
         """A user's bucket or folder, through the same connection."""

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from stagewise_worker.commands import OUT, field_names
+from stagewise_worker import commands
+from stagewise_worker.context import without_own_call
 from stagewise_worker.describe import preview
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.parameters import Parameters
 
-RUN_VALUES = ("ds", "run_id", "logical_date", "data_interval_start", "data_interval_end", "params")
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
@@ -35,7 +35,8 @@ class Target:
             and all(isinstance(w, (str, os.PathLike)) for w in target)
         ):
             command = [os.fspath(word) for word in target]
-            names = tuple(name for name in field_names(command) if name != OUT)
+            commands.check(command)
+            names = tuple(name for name in commands.field_names(command) if name != commands.OUT)
             return cls(
                 None, Parameters(f"The command {command[0]!r}", names, names, open=False), command=command
             )
@@ -44,6 +45,7 @@ class Target:
                 "@stage takes the place of @task: use one or the other, or stage(that.function)."
             )
         if callable(target):
+            target = without_own_call(target)
             name = getattr(target, "__name__", "")
             return cls(name if name.isidentifier() else None, Parameters.of(target), function=target)
         raise ConfigError(
@@ -58,7 +60,9 @@ def check_mappable(where: str, value: Any) -> None:
     )
     if is_array or (isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray))):
         return
-    if isinstance(value, Mapping):
+    if hasattr(value, "iloc") and hasattr(value, "columns"):
+        fix = 'For a call per row, use frame.to_dict("records"), in expand or in expand_kwargs.'
+    elif isinstance(value, Mapping):
         fix = "Use list(d.items()), list(d) or list(d.values())."
     elif isinstance(value, Set):
         fix = "A set has no order: use sorted(...)."

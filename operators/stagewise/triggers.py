@@ -1,4 +1,4 @@
-"""The triggers behind a stage's `run` and `scale` tasks."""
+"""The triggers behind a stage's `plan`, `run` and `scale` tasks."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.triggers.base import BaseTrigger, TaskFailedEvent, TaskSuccessEvent, TriggerEvent
 
 from stagewise import airflow_compat
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 _RESUME_SECONDS = 3
 _LOOK_SECONDS = 5
+_PAST_SECONDS = 8
 
 
 class RunTrigger(BaseTrigger):
@@ -110,4 +113,24 @@ class ScaleTrigger(BaseTrigger):
                 airflow_compat.stage_work_is_over, ti.dag_id, ti.run_id, ti.task_id.rpartition(".")[0]
             ):
                 break
+        yield TriggerEvent({})
+
+
+class PastTrigger(BaseTrigger):
+    """Fires once these tasks of an earlier run have succeeded or been skipped."""
+
+    def __init__(self, dag_id: str, run_id: str, task_ids: list[str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._arguments: dict[str, Any] = {"dag_id": dag_id, "run_id": run_id, "task_ids": task_ids}
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "stagewise.triggers.PastTrigger", self._arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        passed = False
+        while not passed:
+            # First, since a trigger that fires at once races the executor.
+            await asyncio.sleep(_PAST_SECONDS)
+            with suppress(AirflowRuntimeError):  # A wait of days must outlast an outage of the API server.
+                passed = await asyncio.to_thread(airflow_compat.have_passed, **self._arguments)
         yield TriggerEvent({})

@@ -25,7 +25,7 @@ from stagewise.planning.calls import Single
 from stagewise.planning.job import Recipe
 from stagewise.planning.modules import DagFolder
 from stagewise.planning.plan import Run, write_plan
-from stagewise.results import make_handle, open_handle
+from stagewise.results import open_manifest
 from stagewise.target import Target
 from stagewise_plugin import probe
 from stagewise_worker.errors import ConfigError, StagewiseError
@@ -110,6 +110,7 @@ class Checkup:
 
     def _use_store(self) -> str:
         key = f"{self._run.plans_folder}trial"
+        self._store.establish(private=self._backend.private_store)
         self._store.put(key, b"trial")
         self._store.get(key)
         self._empty_run()
@@ -155,7 +156,7 @@ class Checkup:
         if self._verdict.verdict != SUCCESS:
             raise ConfigError(self._verdict.message)
         manifest = Collection(self._store, self._planned[0]).publish()
-        self._answer = open_handle(make_handle(self._backend.store_address(), manifest))
+        self._answer = open_manifest(self._backend.store_address(), manifest)
         image = (
             self._given.get("image") or getattr(self._backend, "image", None) or "the machine's own Python"
         )

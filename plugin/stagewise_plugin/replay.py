@@ -12,15 +12,15 @@ import tempfile
 import traceback
 import uuid
 import zipfile
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from stagewise.engine.task import Task, load_job, load_plan
+from stagewise.vault import read_vault
 from stagewise_worker import code, context, values
 from stagewise_worker.blobs import BlobReader
-from stagewise_worker.data.keeping import publish
 from stagewise_worker.data.references import Cached, File
 from stagewise_worker.data.transfer import download
 from stagewise_worker.data.versions import listing_from_json
@@ -29,29 +29,34 @@ from stagewise_worker.errors import ConfigError
 from stagewise_worker.formats import Job, Ref, explaining_removal
 from stagewise_worker.layout import PlanFolder
 from stagewise_worker.logs import Masker
-from stagewise_worker.secret import Secret, variable_for
+from stagewise_worker.secret import Sealed, Secret, Vault, hidden_value, variable_for
 from stagewise_worker.stores.base import Store
 
 
 class _Rehearsal(context.Call):
     def _keep(self, path: Path, to: str | None) -> File:
         """Never at `to`, where the real call's file may be."""
-        return publish(path, f"{self.scratch}/kept/{uuid.uuid4().hex}/", File.default_access)
+        return super()._keep(path, None)
 
 
 class _Supplies:
     """What a machine would fetch for the call."""
 
-    def __init__(self, store: Store, folder: PlanFolder, scratch: Path) -> None:
+    def __init__(self, store: Store, folder: PlanFolder, scratch: Path, vault: Vault) -> None:
         self._store = store
         self._folder = folder
         self._scratch = scratch
+        self._vault = vault
         self.mask = Masker()
+        for secret in vault.masks:
+            self.mask.add(secret)
         self.fetch = cache(self._fetch)
 
     def _fetch(self, stand_in: values.StandIn) -> Any:
         if isinstance(stand_in, Secret):
             return self._secret(stand_in)
+        if isinstance(stand_in, Sealed):
+            return self._vault.text_of(stand_in)
         if isinstance(stand_in, Cached):
             listing = listing_from_json(self._store.get_json(self._folder.listing(stand_in.version or "")))
         else:
@@ -75,13 +80,14 @@ def replay_call(store: Store, folder: PlanFolder, index: int, *, debug: bool = F
     """Whether the call returned. With `debug`, an exception opens the debugger."""
     job, refs = _stored_call(store, folder, index)
     with tempfile.TemporaryDirectory(prefix="stagewise-replay-") as scratch:
-        supplies = _Supplies(store, folder, Path(scratch))
+        vault = read_vault(store, job.vault, _variable) if job.vault else Vault({}, [])
+        supplies = _Supplies(store, folder, Path(scratch), vault)
         os.environ[values.STORE_VARIABLE] = store.url
         for name, value in job.env.items():
-            os.environ[name] = value if isinstance(value, str) else supplies.fetch(Secret(**value))
+            os.environ[name] = value if isinstance(value, str) else supplies.fetch(hidden_value(value))
         context.activate(_Rehearsal(index))
         zipfile.ZipFile(io.BytesIO(store.get(job.code))).extractall(Path(scratch, "code"))
-        function, reader = code.load(Path(scratch, "code")), BlobReader(store)
+        function, reader = code.Code(Path(scratch, "code")).fresh(supplies.fetch), BlobReader(store)
         arguments = {
             name: values.load_ref(reader, ref, supplies.fetch)
             for name, ref in code.matching(function, refs).items()
@@ -112,11 +118,24 @@ def _stored_call(store: Store, folder: PlanFolder, index: int) -> tuple[Job, dic
     given = task.state.given.get(index)
     if isinstance(given, dict) and "passed" in given:
         raise ConfigError(f"Call {index} was never made: its input is a failure of an earlier stage.")
-    return task.state.job or load_job(store, plan.job), {**plan.shared, **own}
+    job = task.state.job or load_job(store, plan.job)
+    return job, {**(plan.shared if job.shared is None else job.shared), **own}
+
+
+def _variable(name: str) -> str | None:
+    from airflow.models.variable import Variable
+
+    return Variable.get_variable_from_secrets(name)
+
+
+async def _gathered(values: AsyncIterator[Any]) -> list[Any]:
+    return [value async for value in values]
 
 
 def _result(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     result = function(**arguments)
+    if inspect.isasyncgen(result):
+        result = _gathered(result)
     if inspect.iscoroutine(result):
         return asyncio.run(result)
     return list(result) if inspect.isgenerator(result) else result

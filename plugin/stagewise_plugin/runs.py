@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from stagewise.operators.base import PLAN_KEY
 from stagewise.stores import StoreAddress
 from stagewise_plugin.overview import Run, Stage
 from stagewise_worker.errors import NotFound
-from stagewise_worker.layout import PlanFolder, runs_folder, stage_path
+from stagewise_worker.layout import PlanFolder, is_plan_of
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -91,10 +90,9 @@ def _places(
     for row in session.execute(query):
         stage = row.task_id.removesuffix(".plan")
         # Users can edit an XCom, so it may be anything, and must not lead to another DAG's data.
-        own = rf"{runs_folder()}[\w-]+/{stage_path(dag_id, run_id, stage)}\d+-\w+"
         with suppress(KeyError, TypeError, ValueError):
             found = _pushed(row)
-            if re.fullmatch(own, found["folder"]):
+            if is_plan_of(found["folder"], None, dag_id, run_id, stage):
                 places[stage] = StoreAddress.from_json(found["store"]), PlanFolder(found["folder"])
     return places
 

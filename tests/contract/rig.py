@@ -17,10 +17,11 @@ from stagewise.engine.follow import Follower
 from stagewise.engine.steps import Try
 from stagewise.engine.task import Task
 from stagewise.planning.calls import Product, Single
-from stagewise.planning.job import Recipe, renew_job
+from stagewise.planning.job import Recipe
 from stagewise.planning.modules import DagFolder
 from stagewise.planning.plan import Run, write_plan
-from stagewise.results import make_handle, open_handle
+from stagewise.planning.renewal import renew_job
+from stagewise.results import open_manifest
 from stagewise.target import Target
 
 RETRIES = 40
@@ -32,6 +33,7 @@ class Rig:
         self.dag_folder = dag_folder
         self.installation = f"test-{uuid.uuid4().hex[:8]}"
         self.stages = []
+        self.peers = []
         self.loop = asyncio.new_event_loop()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
@@ -42,23 +44,27 @@ class Rig:
                     task.kill()
         self.loop.call_soon_threadsafe(self.loop.stop)
 
-    def recipe(self, target, **given):
+    def recipe(self, target, shared=None, columns=None, **given):
         checked = options.checked("The stage", {"retry_delay": 0, **given})
-        return Recipe(
-            Target.of(target), checked, given.get("on", self.backend), DagFolder([str(self.dag_folder)])
-        )
+        self.peers.append((target, shared))
+        folder = DagFolder([str(self.dag_folder)], str(self.dag_folder / "pipeline.py"))
+        inputs = columns if isinstance(columns, dict) else None
+        facts = {"arguments": shared, "inputs": inputs, "peers": lambda: self.peers, "log_levels": {"": 20}}
+        return Recipe(Target.of(target), checked, given.get("on", self.backend), folder, **facts)
 
     def plan(self, target, columns=None, shared=None, run=None, **given):
         """`columns` are as for `expand`, or None for a single call. `run` overrides fields of the `Run`."""
-        recipe = self.recipe(target, **given)
+        recipe = self.recipe(target, shared, columns, **given)
         facts = {"installation": self.installation, "dag_id": "dag", "run_id": "run", "values": {}}
         identity = Run(**{**facts, "stage": f"stage{len(self.stages)}", **(run or {})})
         address = recipe.backend.store_address()
         store = address.open()
+        store.establish(private=recipe.backend.private_store)
         calls = Single() if columns is None else Product(columns) if isinstance(columns, dict) else columns
         folder, plan, job = write_plan(store, identity, recipe, shared or {}, calls)
-        self.stages.append(Staged(self, address, store, folder, plan, job))
-        return self.stages[-1]
+        self.stages.append(staged := Staged(self, address, store, folder, plan, job))
+        staged.run, staged.shared, staged.columns = identity, shared or {}, columns
+        return staged
 
     def run(self, *args, **kwargs):
         return self.plan(*args, **kwargs).start().wait()
@@ -90,7 +96,7 @@ class Staged:
         collection = Collection(self.store, self.folder)
         self.summary = collection.summary
         self.rig.backend.release(self.store, self.plan.installation, self.folder, self.job, needed=needed)
-        return open_handle(make_handle(self.address, collection.publish()))
+        return open_manifest(self.address, collection.publish())
 
     @property
     def log(self):
@@ -154,13 +160,15 @@ class RigTask:
         self.abandon()
         self.follower.stop()
 
-    def clear(self, target=None, **given):
+    def clear(self, target=None, shared=None, **given):
         """As Airflow's button does, with new code and options if they are given."""
         if not self.future.done():
             self.kill()
         if target:
             stage = self.stage
-            self.job = renew_job(stage.store, stage.folder, stage.plan.job, stage.rig.recipe(target, **given))
+            shared = stage.shared if shared is None else shared
+            recipe = stage.rig.recipe(target, shared, stage.columns, **given)
+            self.job = renew_job(stage.store, stage.folder, stage.run, recipe, shared)
         self.max_tries = self.try_number + RETRIES
         self.try_number += 1
         self.start()

@@ -11,13 +11,13 @@ import pytest
 from stagewise import Local
 from stagewise.exceptions import ConfigError
 from stagewise.planning import modules
-from stagewise.planning.code import Needs, pack
-from stagewise.planning.modules import DagFolder
-from stagewise.target import Target
+from stagewise.planning.code import pack
+from stagewise.planning.pickling import Needs, Pickler
 
 
 def shipped(rig, target):
-    code = pack(Target.of(target), DagFolder([str(rig.dag_folder)]), Needs())
+    recipe = rig.recipe(target)
+    code = pack(recipe.target, Pickler(recipe.folder, recipe.effects, recipe.sealer), Needs())
     names = zipfile.ZipFile(io.BytesIO(code.archive)).namelist()
     return sorted(name.removeprefix("modules/") for name in names if name.startswith("modules/"))
 

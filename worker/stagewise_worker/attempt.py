@@ -9,7 +9,7 @@ import time
 import traceback
 from contextlib import suppress
 
-from stagewise_worker.call import Call, CallFailed, Downloads
+from stagewise_worker.call import EXIT_SECONDS, Call, CallFailed, Downloads
 from stagewise_worker.describe import shorten
 from stagewise_worker.errors import StagewiseError
 from stagewise_worker.formats import Ref
@@ -18,6 +18,7 @@ from stagewise_worker.journal import Cause, Record
 from stagewise_worker.layout import AttemptRef
 from stagewise_worker.process import RunnerProcess
 from stagewise_worker.recorder import Fenced, Recorder
+from stagewise_worker.secret import Vault
 from stagewise_worker.supplies import Supplies
 
 _TRACEBACKS_LOGGED = 20
@@ -70,7 +71,8 @@ class _Attempt:
         self._recorder = Recorder(host, ref)
         self._folder = host.folder / ref.id
         self._downloads = Downloads(host, self._folder)
-        self._supplies = Supplies(host, self._recorder, ref, self._tick)
+        self._supplies = Supplies(host, self._recorder, ref, self._job, self._tick)
+        self._vault = Vault({}, [])
         self._runner: RunnerProcess | None = None
         self._ok = self._errors = self._failed = 0
         self._asked = time.monotonic()
@@ -87,17 +89,22 @@ class _Attempt:
         if cause == Cause.LOST and self._host.settings.attempt:
             # Only the pod's status tells a full disk from a preemption, and exiting with 0 would erase it.
             self._recorder.flush()
-            self._recorder.log.flush()
+            self._recorder.log.flush(last=True)
             raise SystemExit(128 + signal.SIGTERM)
         self._recorder.close(cause, detail)
 
     def _run_calls(self) -> tuple[str, str]:
         try:
             inputs = patiently(lambda: self._host.store.get_json(self._ref.folder.inputs(self._ref.task)))
+            if self._job.vault:
+                self._vault = self._host.vault(self._ref.id, self._tick)
+            shared = self._plan.shared if self._job.shared is None else self._job.shared
             for position, index in enumerate(self._want["calls"]):
-                self._may_begin(first=position == 0)
-                self._run_call(index, {**self._plan.shared, **inputs[index % self._plan.batch_size]})
-            self._park_runner()
+                if reason := self._reason_to_leave(first=position == 0):
+                    self._release_runner(keep=False)
+                    return reason
+                self._run_call(index, {**shared, **inputs[index % self._plan.batch_size]})
+            self._release_runner(keep=bool(self._host.settings.fleet))
         except Fenced:
             raise
         except _Leave as leave:
@@ -106,18 +113,19 @@ class _Attempt:
             return Cause.FATAL, _explain(error)
         return Cause.FINISHED, ""
 
-    def _may_begin(self, first: bool) -> None:
+    def _reason_to_leave(self, first: bool) -> tuple[str, str] | None:
         self._tick()
         if self._host.notice:
-            raise _Leave(Cause.YIELDED if first else Cause.LOST, self._host.notice[1])
+            return Cause.YIELDED if first else Cause.LOST, self._host.notice[1]
         if self._host.too_old_for(self._job.timeout):
-            raise _Leave(Cause.YIELDED, "the machine is near its max_lifetime")
+            return Cause.YIELDED, "the machine is near its max_lifetime"
         if self._gives_up():
-            raise _Leave(Cause.YIELDED, "too many calls have failed")
+            return Cause.YIELDED, "too many calls have failed"
         if not first and time.monotonic() - self._asked >= self._host.store.pace:
             self._asked = time.monotonic()
             if patiently(lambda: self._host.store.stat(self._ref.yield_flag)):
-                raise _Leave(Cause.YIELDED, "the stage must give up a worker")
+                return Cause.YIELDED, "the stage must give up a worker"
+        return None
 
     def _gives_up(self) -> bool:
         """A guess from the stage's counts when the attempt was wanted. The watcher has the last word."""
@@ -138,7 +146,8 @@ class _Attempt:
             self._downloads,
             self._supplies,
             self._live_runner(),
-            self._ref.id,
+            self._ref,
+            self._vault,
             index,
             past.get("checkpoint"),
             self._job.timeout,
@@ -196,10 +205,17 @@ class _Attempt:
             self._runner = None
         if self._runner is None:
             idle = self._host.runners.take((self._want["job"], self._devices))
-            self._runner = idle or self._host.new_runner(self._job, self._devices)
+            self._runner = idle or self._host.new_runner(self._job, self._vault, self._devices)
         return self._runner
 
-    def _park_runner(self) -> None:
-        if self._runner and self._runner.alive:
-            self._host.runners.give((self._want["job"], self._devices), self._runner)
+    def _release_runner(self, *, keep: bool) -> None:
+        """Its last writes come before the attempt's end, and so before the next stage."""
+        runner, log = self._runner, self._recorder.log
+        if not (runner and runner.alive):
+            return
+        if keep and runner.may_wait(log.write, self._tick):
+            self._host.runners.give((self._want["job"], self._devices), runner)
             self._runner = None
+        elif not runner.end(EXIT_SECONDS, log.write, self._tick):
+            log.say(f"[stagewise] The worker process was killed, as it had not ended in {EXIT_SECONDS} s.")
+        log.end_call()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
-from stagewise_worker.errors import StoreError
+from stagewise_worker.errors import Damaged
 from stagewise_worker.stores.base import Store
 
 if TYPE_CHECKING:
@@ -25,22 +25,23 @@ _BLOCK = 1 << 20
 class BlobWriter:
     """A `Ref` that it gives may be published only after `flush`."""
 
-    def __init__(self, put: Callable[[str, bytes | Path], None], key_for: Callable[[str], str]) -> None:
+    def __init__(self, put: Callable[[str, bytes | Path], object], key_for: Callable[[str], str]) -> None:
         self._put = put
         self._key_for = key_for
         self._pack = bytearray()
         self._pack_key = ""
 
-    def add(self, data: bytes | Path) -> Ref:
-        if isinstance(data, Path):
-            return self._add_file(data)
-        if len(data) <= INLINE_BYTES:
+    def add(self, data: bytes | Path, *, alone: bool = False) -> Ref:
+        """What is stored `alone` shares its object with nothing, and so can be deleted."""
+        if isinstance(data, bytes) and len(data) <= INLINE_BYTES:
             return base64.b64encode(data).decode()
+        if isinstance(data, Path) or alone:
+            return self._add_object(data, unique=alone)
         if len(self._pack) + len(data) > PACK_BYTES:
             self.flush()
         if not self._pack:
             self._pack_key = self._key_for(uuid.uuid4().hex + ".pack")
-        ref = [self._pack_key, len(self._pack), len(data), hashlib.sha256(data).hexdigest()]
+        ref = [self._pack_key, len(self._pack), len(data), checksum_of(data)]
         self._pack += data
         return ref
 
@@ -49,16 +50,29 @@ class BlobWriter:
             self._put(self._pack_key, bytes(self._pack))
             self._pack.clear()
 
-    def _add_file(self, path: Path) -> Ref:
-        checksum = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(_BLOCK):
-                checksum.update(block)
-        key = self._key_for(uuid.uuid4().hex)
-        self._put(key, path)
-        ref = [key, 0, path.stat().st_size, checksum.hexdigest()]
-        path.unlink()
+    def _add_object(self, data: bytes | Path, *, unique: bool) -> Ref:
+        checksum = checksum_of(data)
+        key = self._key_for(uuid.uuid4().hex if unique else checksum[:32])
+        self._put(key, data)
+        if isinstance(data, bytes):
+            return [key, 0, len(data), checksum]
+        ref = [key, 0, data.stat().st_size, checksum]
+        data.unlink()
         return ref
+
+
+def checksum_of(data: bytes | Path) -> str:
+    if isinstance(data, bytes):
+        return hashlib.sha256(data).hexdigest()
+    checksum = hashlib.sha256()
+    with data.open("rb") as file:
+        while block := file.read(_BLOCK):
+            checksum.update(block)
+    return checksum.hexdigest()
+
+
+def checksum_in(ref: Ref) -> str:
+    return checksum_of(base64.b64decode(ref)) if isinstance(ref, str) else str(ref[3])
 
 
 class BlobReader:
@@ -77,7 +91,7 @@ class BlobReader:
         if not key.endswith(".pack"):
             return None
         data = self._slice(key, offset, size)
-        _verify(self.store, key, hashlib.sha256(data).hexdigest(), sha256)
+        _verify(self.store, key, checksum_of(data), sha256)
         return data
 
     def open(self, ref: Ref) -> BinaryIO:
@@ -151,7 +165,7 @@ class _Verified(io.RawIOBase):
 
 def _verify(store: Store, key: str, actual: str, expected: str) -> None:
     if actual != expected:
-        raise StoreError(
+        raise Damaged(
             f"{store.url}/{key} is not what was written: its checksum differs. "
             "Clear the task that wrote it, to compute it again."
         )

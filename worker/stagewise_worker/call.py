@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from stagewise_worker import procfs
 from stagewise_worker.blobs import BlobReader
@@ -18,19 +18,26 @@ from stagewise_worker.describe import size_text
 from stagewise_worker.errors import ConfigError, StagewiseError
 from stagewise_worker.formats import ASKED, Outcome, Ref
 from stagewise_worker.host import Host, patiently
+from stagewise_worker.layout import AttemptRef
 from stagewise_worker.process import RunnerDied, RunnerProcess
 from stagewise_worker.recorder import Recorder
-from stagewise_worker.secret import Secret
+from stagewise_worker.secret import Sealed, Secret, Vault, holds_any
 from stagewise_worker.supplies import Supplies
 from stagewise_worker.values import StandIn
 
+T = TypeVar("T")
 _WAKE_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
+EXIT_SECONDS = 300
 
 
 class CallFailed(Exception):
     def __init__(self, kind: str, error: str, traceback: str = "") -> None:
         self.fields = {"kind": kind, "error": error, "traceback": traceback}
+
+
+class _HoldsSecret(Exception):
+    pass
 
 
 class Downloads:
@@ -69,7 +76,8 @@ class Call:
     downloads: Downloads
     supplies: Supplies
     runner: RunnerProcess
-    attempt_id: str
+    attempt: AttemptRef
+    vault: Vault
     index: int
     checkpoint: Ref | None
     timeout: float | None
@@ -88,16 +96,16 @@ class Call:
     def run(self, number: int, refs: dict[str, Ref], mapped: bool, tick: Callable[[], None]) -> Outcome:
         """The call's outcome, or `CallFailed`. `tick` is called often, and may raise to end the call."""
         self.downloads.keep_only(refs)
-        self.runner.send(
-            (self.index, number, {n: self.downloads.fetch(ref) for n, ref in refs.items()}, mapped)
-        )
+        pickles, folder = {name: self.downloads.fetch(ref) for name, ref in refs.items()}, self.attempt.folder
+        downloader = folder.run, f"{folder.stage}/{self.index}", self.attempt.id
+        self.runner.send((self.index, number, downloader, pickles, mapped))
         self._clock = time.monotonic()
         while True:
             kind, *fields = self._receive() or ("",)
             if kind in ("value", "error", "fatal"):
                 if asked := [name for name in self._names if name not in refs]:
                     self.recorder.count(**{ASKED + name: 1 for name in asked})
-                return self._conclude(kind, *fields)
+                return self._conclude(tick, kind, *fields)
             if kind:
                 getattr(self, f"_on_{kind}")(*fields)
             self._enforce_limits()
@@ -112,14 +120,45 @@ class Call:
                 raise self._out_of_memory() from None
             raise CallFailed("crash", f"The call's process {_ending(death.status)}.") from None
 
-    def _conclude(self, kind: str, payload: Any, cpu: float, peak: int) -> Outcome:
+    def _conclude(
+        self, tick: Callable[[], None], kind: str, payload: Any, cpu: float, peak: int, must_end: bool
+    ) -> Outcome:
         self.cpu, self.peak = cpu, peak
+        # Its file lies in the runner's folder, which goes when that ends.
+        stored = (
+            self._answer_of(lambda: self._store(payload, "result")) if kind == "value" and payload else None
+        )
+        if must_end and not self._let_end(tick) and kind == "value":
+            raise CallFailed(
+                "timeout",
+                "The function returned, but a thread, process or exit handler of its own did not end. "
+                "Wait for it in the function, or make it a daemon.",
+            )
+        if isinstance(stored, StagewiseError):
+            raise CallFailed("error", str(stored))
         if kind == "value":
-            return {"parts": self._parts} if payload is None else self.recorder.blobs.add(payload)
+            if fault := self.supplies.conclude():
+                raise CallFailed("error", fault)
+            return stored or {"parts": self._parts}
         if kind == "error":
             raise CallFailed(**payload)
         self.recorder.log.say(payload["traceback"])
         raise ConfigError(payload["error"])
+
+    def _let_end(self, tick: Callable[[], None]) -> bool:
+        self.recorder.log.say(
+            f"[stagewise] Call {self.index} has returned. Waiting for what it left running."
+        )
+        left = self.timeout - (time.monotonic() - self._clock) if self.timeout else EXIT_SECONDS
+        return self.runner.end(left, self.recorder.log.write, tick)
+
+    def _store(self, data: bytes | Path, role: str, *, alone: bool = False) -> Ref:
+        if self.runner.secrets and holds_any(data, self.runner.secrets):
+            raise _HoldsSecret(
+                f"The {role} holds a secret, which must not be written to the store. Leave it out, and give it "
+                "to each stage that needs it."
+            )
+        return self.recorder.blobs.add(data, alone=alone)
 
     def _enforce_limits(self) -> None:
         now = time.monotonic()
@@ -151,7 +190,11 @@ class Call:
     def _on_fetch(self, stand_in: StandIn) -> None:
         began = time.monotonic()
         if isinstance(stand_in, Secret):
-            self.runner.send(self.host.secret(stand_in))
+            secret = self.host.secret(stand_in)
+            self.runner.secrets.add(secret)
+            self.runner.send(secret)
+        elif isinstance(stand_in, Sealed):
+            self.runner.send(self.vault.text_of(stand_in))
         elif isinstance(stand_in, Cached):
             self.runner.send(self.supplies.dataset(stand_in))
         elif isinstance(stand_in, File):
@@ -161,7 +204,11 @@ class Call:
         self._clock += time.monotonic() - began
 
     def _on_keep(self, path: Path, to: str | None) -> None:
-        self._answer(lambda: self.supplies.keep(path, to))
+        self._answer(lambda: self.supplies.keep(self.index, path, to))
+
+    def _on_depends(self, path: Path | None) -> None:
+        self.supplies.depend(self.index, path)
+        self.runner.send(None)
 
     def _answer(self, action: Callable[[], Any]) -> None:
         """A fault of one file is raised in the call, so that the others go on."""
@@ -170,24 +217,31 @@ class Call:
         except StagewiseError as error:
             self.runner.send(error)
 
+    def _answer_of(self, action: Callable[[], T]) -> T | StagewiseError:
+        try:
+            return action()
+        except _HoldsSecret as error:
+            return StagewiseError(str(error))
+
     def _on_checkpoint(self, data: bytes | Path) -> None:
-        earlier, self.checkpoint = self.checkpoint, self.recorder.blobs.add(data)
-        self.recorder.supersede(earlier)
-        self.recorder.checkpoint(self.index, self.checkpoint)
-        self.runner.send(None)
+        def save() -> None:
+            earlier, self.checkpoint = self.checkpoint, self._store(data, "checkpoint", alone=True)
+            self.recorder.supersede(earlier)
+            self.recorder.checkpoint(self.index, self.checkpoint)
+
+        self.runner.send(self._answer_of(save))
 
     def _on_restore(self) -> None:
         self.runner.send(self.downloads.fetch(self.checkpoint) if self.checkpoint else None)
 
     def _on_part(self, data: bytes | Path) -> None:
-        self._parts.append(self.recorder.blobs.add(data))
-        self.runner.send(None)
+        self.runner.send(self._answer_of(lambda: self._parts.append(self._store(data, "yielded value"))))
 
     def _on_progress(self, done: float, total: float) -> None:
         if time.monotonic() - max(self._progressed, self._clock - _PROGRESS_SECONDS + 1) >= _PROGRESS_SECONDS:
             self._progressed = time.monotonic()
             self.recorder.log.say(f"[stagewise] Call {self.index} has done {done:g} of {total:g}.")
-            self.host.presence.report(self.attempt_id, progress=[self.index, done, total])
+            self.host.presence.report(self.attempt.id, progress=[self.index, done, total])
 
     def _on_preempt(self) -> None:
         self.recorder.log.end_call()

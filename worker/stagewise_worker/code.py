@@ -1,51 +1,134 @@
 """Loads a stage's code on a machine, from the folder that its archive was unpacked into.
 
-The archive holds `entry.json`, `function.pickle` if the function travels by value, and `modules/`.
+The archive holds `entry.json`, `modules/`, and `function.pickle` if anything travels by value.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
+import io
 import json
 import linecache
+import os
 import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
-from stagewise_worker import commands, values
+from stagewise_worker import commands, definitions, randomness, values
 from stagewise_worker.data.references import File
+from stagewise_worker.definitions import recache
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.formats import OFFERED
-from stagewise_worker.parameters import Parameters
+from stagewise_worker.parameters import RUN_VALUES, Parameters
+from stagewise_worker.secret import Sealed
 from stagewise_worker.shim import DeclaredStage
+
+__all__ = ["STUB", "Code", "fill_stub", "matching", "recache"]  # Stored pickles name `recache` here.
 
 STUB = "from stagewise_worker.code import fill_stub\n\nfill_stub(__name__, __file__)\n"
 """The source of a module whose definitions travelled by value, so that a child process can import them."""
+SEALED, BESIDE = "sealed", "beside"
+"""The kinds of text in `function.pickle` that a machine fills in: a secret, and a path in the DAG folder."""
 
 T = TypeVar("T")
-_unpickling: set[Path] = set()
+_opened: set[Path] = set()
 
 
-def load(folder: Path) -> Callable[..., Any]:
-    entry = json.loads((folder / "entry.json").read_bytes())
-    sys.path.insert(1, str(folder / "modules"))
-    File.in_reusable_call = entry.get("reuse", False)
-    if "command" in entry:
-        return functools.partial(commands.run, entry["command"])
-    try:
-        return _imported(entry["reference"]) if "reference" in entry else _unpickled(folder)
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"The function needs the module {error.name!r}, which {sys.executable} on the machine lacks. "
-            "Install it in the image (on Local, for that Python), or put it in the DAG folder."
-        ) from error
-    except (ImportError, SyntaxError) as error:
-        raise ConfigError(f"The function cannot be imported on the machine: {error}") from error
+class Code:
+    def __init__(self, folder: Path) -> None:
+        _opened.add(folder)
+        self._entry = entry = json.loads((folder / "entry.json").read_bytes())
+        self.modules = folder / "modules"
+        if str(self.modules) not in sys.path:
+            sys.path.insert(1, str(self.modules))
+        File.in_reusable_call = entry.get("reuse", False)
+        for file, lines in entry.get("sources", {}).items():
+            # With no time of change, linecache does not look for the file.
+            linecache.cache[file] = (0, None, lines, file)
+        pickled = folder / "function.pickle"
+        self._pickle = pickled.read_bytes() if pickled.exists() else None
+
+    def is_authors(self, file: str) -> bool:
+        return file in self._entry.get("sources", ()) or file.startswith(f"{self.modules}/")
+
+    def fresh(self, unseal: Callable[[Sealed], str]) -> Callable[..., Any]:
+        """The function, with all that it uses as the DAG file left it."""
+        entry = self._entry
+        function: Any
+        try:
+            function, seeded = self._unpickled(unseal) if self._pickle else (None, {})
+            if "reference" in entry:
+                function = _imported(entry["reference"])
+            randomness.reset(seeded)
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"The function needs the module {error.name!r}, which {sys.executable} on the machine lacks. "
+                "Install it in the image (on Local, for that Python), or put it in the DAG folder."
+            ) from error
+        except (ImportError, SyntaxError) as error:
+            raise ConfigError(f"The function cannot be imported on the machine: {error}") from error
+        return (
+            functools.partial(commands.run, entry["command"]) if "command" in entry else cast("Any", function)
+        )
+
+    def advice(self, error: BaseException) -> str:
+        """What to add to a call's error, if it is for want of something that did not travel."""
+        if isinstance(error, ModuleNotFoundError):
+            return (
+                " It is not in the image, and did not travel from the DAG folder. Install it; or, if it is in "
+                f"that folder, write `import {error.name}` anywhere in the function."
+            )
+        file = str(error.filename) if isinstance(error, FileNotFoundError) else ""
+        if file.startswith(f"{self.modules}/"):
+            return (
+                f" {os.path.relpath(file, self.modules)} did not travel from the DAG folder. Write its name out "
+                "in the code that opens it, put both in a package, or pass it as a File."
+            )
+        return ""
+
+    def _unpickled(self, unseal: Callable[[Sealed], str]) -> tuple[Any, dict[str, Any]]:
+        entry = self._entry
+        if entry["python"]:
+            values.require_python(entry["python"], "The function")
+        unpickler = _Unpickler(io.BytesIO(self._pickle or b""))
+        unpickler.fillers = {SEALED: lambda id: unseal(Sealed(id)), BESIDE: self._beside}
+        function, travelled, *rest = unpickler.load()
+        state: dict[str, Any] = rest[0] if rest else {"settings": _as_attributes(travelled, entry["stubs"])}
+        for definition, name in state.get("local classes", ()):
+            definitions.local_classes.add(definition, name)
+        for module, path, value in state.get("settings", ()):
+            setattr(functools.reduce(getattr, path[:-1], importlib.import_module(module)), path[-1], value)
+        if "decimal" in state:
+            importlib.import_module("decimal").setcontext(state["decimal"])
+        return function, state.get("seeded", {})
+
+    def _beside(self, root: str, relative: str, is_path: bool) -> str | Path:
+        if not self._entry["beside travelled"] and not os.path.isdir(root):
+            raise ConfigError(
+                f"The function uses {root}{relative}, which the machine lacks, and which is too large to travel. "
+                "Pass it as Cached(...)."
+            )
+        path = f"{self.modules if self._entry['beside travelled'] else root}{relative}"
+        return Path(path) if is_path else path
+
+
+class _Unpickler(pickle.Unpickler):
+    fillers: dict[str, Callable[..., Any]]
+
+    def persistent_load(self, pid: Any) -> Any:
+        kind, *details = json.loads(pid)
+        return self.fillers[kind](*details)
+
+
+def _as_attributes(travelled: list[Any], stubs: list[str]) -> list[tuple[str, list[str], Any]]:
+    """For an archive from the first release, which lists its definitions and no settings."""
+    named = [d for d in travelled if d.__module__ in stubs and d.__qualname__.isidentifier()]
+    return [(d.__module__, [d.__qualname__], d) for d in reversed(named)]
 
 
 def matching(function: Callable[..., Any], arguments: dict[str, T]) -> dict[str, T]:
@@ -54,26 +137,26 @@ def matching(function: Callable[..., Any], arguments: dict[str, T]) -> dict[str,
     if len(given) == len(arguments):
         return given
     parameters = _parameters(function)
+    parameters.check(given, RUN_VALUES)
     offered = {name[1:]: value for name, value in arguments.items() if name.startswith(OFFERED)}
-    given = {**{name: value for name, value in offered.items() if name in parameters.names}, **given}
-    parameters.check(given)
-    return given
+    return {**{name: value for name, value in offered.items() if name in parameters.run_values}, **given}
 
 
 _parameters = functools.lru_cache(maxsize=1)(Parameters.of)
 
 
-def recache(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
-    """Rebuilds what `functools.lru_cache` made, which can itself be pickled only by name."""
-    cached: Callable[..., Any] = functools.lru_cache(**parameters)(function)
-    return cached
-
-
 def fill_stub(name: str, file: str) -> None:
     cloudpickle.register_pickle_by_value(sys.modules[name])
     folder = Path(file).parents[name.count(".") + 1]
-    if folder not in _unpickling:
-        _unpickled(folder)
+    if folder not in _opened:
+        Code(folder).fresh(_not_in_a_child)
+
+
+def _not_in_a_child(sealed: Sealed) -> str:
+    raise ConfigError(
+        "The function uses a secret from the top of the DAG file, which a spawned process cannot get. "
+        "Pass it as an argument, or in env=."
+    )
 
 
 def _imported(reference: str) -> Callable[..., Any]:
@@ -84,19 +167,4 @@ def _imported(reference: str) -> Callable[..., Any]:
     except AttributeError:
         raise ConfigError(f"The module {module} on the machine has no {name!r}. Check the name.") from None
     function: Callable[..., Any] = found.function if isinstance(found, DeclaredStage) else found
-    return function
-
-
-def _unpickled(folder: Path) -> Callable[..., Any]:
-    _unpickling.add(folder)
-    entry = json.loads((folder / "entry.json").read_bytes())
-    values.require_python(entry["python"], "The function")
-    for file, lines in entry["sources"].items():
-        # With no time of change, linecache does not look for the file.
-        linecache.cache[file] = (0, None, lines, file)
-    loaded: tuple[Callable[..., Any], list[Any]] = pickle.loads((folder / "function.pickle").read_bytes())
-    function, definitions = loaded
-    for definition in definitions:
-        if definition.__module__ in entry["stubs"]:
-            values.define(importlib.import_module(definition.__module__), definition.__qualname__, definition)
     return function

@@ -3,41 +3,42 @@
 from __future__ import annotations
 
 import copy
-import hashlib
+import functools
+import inspect
 import os
 import socket
 import tempfile
-import types
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
-
-import cloudpickle
 
 from stagewise_worker.data.keeping import file_to_keep, publish
 from stagewise_worker.data.listing import locate
 from stagewise_worker.data.references import File
 from stagewise_worker.errors import StagewiseError
+from stagewise_worker.once import NotPartOfAKey, memo
 
 T = TypeVar("T")
-_NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
-_loaded: dict[Any, Any] = {}
-_loaded_ids: set[int] = set()
 
 
-class Call:
+class Call(NotPartOfAKey):
     """Outside a stage, `current()` is one of these, which keeps everything in memory."""
 
     def __init__(self, index: int = 0, attempt: int = 1, machine: str | None = None) -> None:
-        self.index = index
-        """The call's position in its stage."""
+        self._index = index
         self.attempt = attempt
         """From 1. Preemptions count too."""
         self.machine = machine or socket.gethostname()
         self._saved: list[Any] = []
+
+    @property
+    def index(self) -> int:
+        """The call's position in its stage."""
+        return self._index
 
     @cached_property
     def scratch(self) -> Path:
@@ -63,12 +64,7 @@ class Call:
 
     def once(self, load: Callable[..., T], *args: Any) -> T:
         """`load(*args)`, computed once in each worker process."""
-        key = _memo_key((load, *args))
-        if key not in _loaded:
-            # The arguments are kept, so that no id in the key comes round again.
-            _loaded[key] = load(*args), load, args
-            _loaded_ids.add(id(_loaded[key][0]))
-        value: T = _loaded[key][0]
+        value: T = memo.get(load, args)
         return value
 
     def keep(self, path: str | os.PathLike[str], to: str | os.PathLike[str] | None = None) -> File:
@@ -76,7 +72,7 @@ class Call:
         return self._keep(file_to_keep(path), None if to is None else _absolute(os.fspath(to)))
 
     def _keep(self, path: Path, to: str | None) -> File:
-        return publish(path, to or f"{self.scratch}/kept/{uuid.uuid4().hex}/", File.default_access)
+        return publish(path, to or f"{_kept_files().name}/{uuid.uuid4().hex}/", File.default_access)
 
     def preempt(self) -> None:
         """On `Local`, kill this whole machine without notice."""
@@ -89,40 +85,81 @@ def _absolute(url: str) -> str:
     return f"{root.rstrip('/')}/{key}" + ("/" if key and url.endswith("/") else "")
 
 
-def _memo_key(value: Any) -> Any:
-    """Equal for equal contents, and for a lambda or inner function that each call makes anew."""
-    if isinstance(value, (list, tuple)):
-        return type(value), tuple(map(_memo_key, value))
-    if isinstance(value, dict):
-        return dict, frozenset((key, _memo_key(item)) for key, item in value.items())
-    if getattr(value, "__qualname__", "").count("<") and hasattr(value, "__code__"):
-        captured = [cell.cell_contents for cell in value.__closure__ or ()]
-        kept = [item for item in captured if item is not value and not isinstance(item, Call)]
-        return value.__code__, _memo_key([kept, value.__defaults__, value.__kwdefaults__])
-    if isinstance(value, types.MethodType):
-        return value.__func__, _memo_key(value.__self__)
-    if isinstance(value, _NAMED):
-        return value
-    # Each call unpickles its own arguments, so an object that is compared by identity would never match.
-    hashing: Any = type(value).__hash__
-    if hashing not in (None, object.__hash__):
-        with suppress(TypeError):
-            return hash(value), type(value), value
-    if id(value) not in _loaded_ids:
-        with suppress(Exception):
-            return hashlib.sha256(cloudpickle.dumps(value)).digest()
-    return id(value)
+@functools.cache
+def _kept_files() -> tempfile.TemporaryDirectory[str]:
+    """They outlive their call, as they would in a store."""
+    return tempfile.TemporaryDirectory(prefix="stagewise-")
 
 
 _active: list[Call] = []
+_stand_ins: list[Call] = []
+"""Those of the plain functions that are running, for threads that they have started."""
+_stand_in: ContextVar[Call | None] = ContextVar("stand_in", default=None)
+_outside = functools.cache(Call)
 
 
 def current() -> Call:
     """The call that is running, or a stand-in outside a stage."""
-    if not _active:
-        _active.append(Call())
-    return _active[0]
+    if _active:
+        return _active[0]
+    return _stand_in.get() or (_stand_ins[-1] if _stand_ins else _outside())
 
 
 def activate(call: Call) -> None:
     _active[:] = [call]
+
+
+@contextmanager
+def standing_in(call: Call) -> Iterator[None]:
+    """A function that another one calls shares its call, as it would in a stage."""
+    token = _stand_in.set(call := _stand_in.get() or call)
+    _stand_ins.append(call)
+    try:
+        yield
+    finally:
+        _stand_ins.remove(call)
+        _stand_in.reset(token)
+
+
+def with_own_call(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, of the same kind, with a fresh `current()` for each time that it is called outside a stage."""
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        with standing_in(Call()):
+            return function(*args, **kwargs)
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        with standing_in(Call()):
+            return await function(*args, **kwargs)
+
+    def generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        call, values, end = Call(), function(*args, **kwargs), object()
+        while True:
+            with standing_in(call):
+                value = next(values, end)
+            if value is end:
+                return
+            yield value
+
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        call, values = Call(), function(*args, **kwargs)
+        while True:
+            try:
+                with standing_in(call):
+                    value = await values.__anext__()
+            except StopAsyncIteration:
+                return
+            yield value
+
+    kinds: dict[Callable[[Any], bool], Callable[..., Any]] = {
+        inspect.iscoroutinefunction: coroutine,
+        inspect.isgeneratorfunction: generator,
+        inspect.isasyncgenfunction: async_generator,
+    }
+    wrapper = next((wrapper for is_kind, wrapper in kinds.items() if is_kind(function)), plain)
+    return functools.update_wrapper(wrapper, function)
+
+
+def without_own_call(function: Any) -> Any:
+    is_wrapper = getattr(getattr(function, "__code__", None), "co_filename", None) == __file__
+    return function.__wrapped__ if is_wrapper else function

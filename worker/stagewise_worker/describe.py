@@ -2,44 +2,84 @@
 
 from __future__ import annotations
 
+import dataclasses
+import gc
 import os
 import reprlib
+import sys
 import traceback
+import types
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any
 
 from stagewise_worker.errors import StagewiseError
 
 _OURS = os.path.dirname(__file__) + os.sep
+_LIGHT_BYTES = 32_000
+_SHARED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+_default_mask: Callable[[str], str] = str
 
 
 class _Preview(reprlib.Repr):
-    """It masks before it cuts, since half a secret would no longer be recognised."""
+    """Its cost does not grow with the value. It masks before it cuts, since half a secret would not be recognised."""
 
-    def __init__(self, mask: Callable[[str], str] = str) -> None:
+    def __init__(self, mask: Callable[[str], str]) -> None:
         super().__init__()
         self._mask = mask
         self.maxlevel, self.maxdict, self.maxstring, self.maxother = 3, 8, 120, 120
 
+    def repr1(self, value: Any, level: int) -> str:
+        if type(value) in (dict, set, frozenset) and len(value) > 100:  # `reprlib` would sort all of it.
+            value = type(value)(islice(value.items() if type(value) is dict else value, 100))
+        return super().repr1(value, level)
+
     def repr_str(self, value: str, level: int) -> str:
+        if len(value) > _LIGHT_BYTES:
+            return f"<{len(value):,} characters>"
         return super().repr_str(self._mask(value), level)
 
     def repr_instance(self, value: Any, level: int) -> str:
-        text = self._mask(repr(value))
+        if type(value).__module__.startswith("stagewise") or _is_light(value):
+            text = self._mask(repr(value))
+        elif dataclasses.is_dataclass(value) and level > 0:
+            shown = (field.name for field in dataclasses.fields(value) if field.repr)
+            fields = (f"{name}={self.repr1(getattr(value, name), level - 1)}" for name in shown)
+            text = f"{type(value).__name__}({', '.join(islice(fields, self.maxdict))})"
+        else:
+            text = f"<{type(value).__name__}>"
         return text if len(text) <= self.maxother else f"{text[: self.maxother - 3]}..."
 
     def repr_bytes(self, value: bytes, level: int) -> str:
-        return repr(value) if len(value) <= 40 else f"<{len(value):,} bytes>"
+        return self._mask(repr(value)) if len(value) <= 40 else f"<{len(value):,} bytes>"
 
     repr_bytearray = repr_bytes
 
 
-_preview = _Preview()
+def _is_light(value: Any) -> bool:
+    """Whether it holds so little that its own `repr` must be quick."""
+    left, waiting, seen = _LIGHT_BYTES, [value], set()
+    while waiting:
+        if id(item := waiting.pop()) not in seen and not isinstance(item, _SHARED):
+            seen.add(id(item))
+            # A frame's own figure would go through all its rows.
+            left -= object.__sizeof__(item) if hasattr(type(item), "iloc") else sys.getsizeof(item)
+            if left < 0:
+                return False
+            waiting += gc.get_referents(item)
+    return True
+
+
+def mask_previews_with(mask: Callable[[str], str]) -> None:
+    global _default_mask
+    _default_mask = mask
 
 
 def preview(value: Any, mask: Callable[[str], str] | None = None) -> str:
+    if type(value) in (int, float) and abs(value) < 1e18:
+        return repr(value)
     try:
-        return " ".join((_Preview(mask) if mask else _preview).repr(value).split("\n"))
+        return " ".join(_Preview(mask or _default_mask).repr(value).split("\n"))
     except Exception:
         return f"<{type(value).__name__}>"
 

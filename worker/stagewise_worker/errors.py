@@ -25,3 +25,11 @@ class StoreUnavailable(StoreError):
 
 class NotFound(StoreError):
     """The object, or that version of it, does not exist."""
+
+
+class Damaged(StoreError):
+    """An object in the store is not what was written."""
+
+    def __init__(self, where: str, cause: object = None) -> None:
+        cure = "Clear the stage's plan task, with its downstream, to start afresh."
+        super().__init__(where if cause is None else f"{where} is damaged ({cause}). {cure}")

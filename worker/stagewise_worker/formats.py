@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import Any, TypeVar, Union
 
-from stagewise_worker.errors import NotFound, StoreError
+from stagewise_worker.errors import ConfigError, Damaged, NotFound, StoreError
 from stagewise_worker.layout import FORMAT, PlanFolder
 from stagewise_worker.stores.base import Store, to_json
 
@@ -24,6 +25,9 @@ OFFERED = "?"
 
 ASKED = "asked:"
 """Before the name of a count: the function did ask for that offered argument."""
+
+INDEX = "index"
+"""The subject of a call's evidence, in place of a URL, if the call has looked at its own index."""
 
 _Self = TypeVar("_Self", bound="Document")
 
@@ -55,12 +59,27 @@ class Document:
     def load(cls: type[_Self], store: Store, key: str) -> _Self:
         with explaining_removal(store, key):
             data = store.get_json(key)
-        if data["format"] > FORMAT:
-            raise StoreError(
-                f"{store.url}/{key} has store format {data['format']}, and this stagewise reads up to "
-                f"{FORMAT}. Upgrade airflow-provider-stagewise here."
-            )
-        return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls) if f.name in data})
+        try:
+            if data["format"] > FORMAT:
+                raise StoreError(
+                    f"{store.url}/{key} has store format {data['format']}, and this stagewise reads up to "
+                    f"{FORMAT}. Upgrade airflow-provider-stagewise here."
+                )
+            return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls) if f.name in data})
+        except (KeyError, TypeError) as error:
+            raise Damaged(f"{store.url}/{key}", repr(error)) from None
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a stage's code runs in, as its back end found it."""
+
+    image: str | None = None
+    python: str | None = None
+    contents: str = ""
+    """A hash of whatever else shapes it, such as the packages that are installed."""
+    unknown: str = ""
+    """If it could change with no sign of that here: the cause and the cure."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +108,7 @@ class Job(Document):
     gpu_type: str | None = None
     image: str | None = None
     env: dict[str, Any] = field(default_factory=dict)
-    """Values are text, or a `Secret`'s fields."""
+    """Values are text, or the fields of a `Secret` or a `Sealed`."""
     secrets: list[dict[str, Any]] = field(default_factory=list)
     """The fields of every `Secret` in `env` or in an argument."""
     prefer: list[str] | dict[str, str] | None = None
@@ -102,6 +121,31 @@ class Job(Document):
     preemptions: int = 20
     tolerate: float = 0
     give_up_after: int | None = 10
+    environment: dict[str, Any] = field(default_factory=dict)
+    """The fields of an `Environment`."""
+    shared: dict[str, Ref] | None = None
+    """For a cleared task: the arguments that every call gets, if they are no longer the plan's."""
+    vault: str | None = None
+    """The key of the encrypted texts that its `Sealed` values stand for."""
+    shared_folders: list[str] | None = None
+    """The folders that its machines may have in common with Airflow. None means all."""
+    log_levels: dict[str, int] = field(default_factory=dict)
+    """By logger, with "" for the root."""
+
+    @property
+    def runs_in(self) -> Environment:
+        return Environment(**self.environment)
+
+    def shares(self, path: str) -> bool:
+        folders = self.shared_folders
+        return folders is None or any(PurePosixPath(path).is_relative_to(folder) for folder in folders)
+
+    def require_shared(self, url: str) -> None:
+        if not url.startswith("gs://") and not self.shares(url):
+            raise ConfigError(
+                f"The stage's machines do not share the path {url} with Airflow. Use a gs:// URL or, on "
+                "Kubernetes, a shared volume that pod_template and Airflow both mount at that path."
+            )
 
 
 def tolerated_calls(tolerate: float, calls: int) -> int:
@@ -143,6 +187,8 @@ class Plan(Document):
     reused: int = 0
     owner: str = ""
     backfill: bool = False
+    written_inputs: list[str] = field(default_factory=list)
+    """Hashes of the DAG file, and of the lists written in it that the stage is mapped over."""
 
     @property
     def tasks(self) -> int:
@@ -172,3 +218,5 @@ class Manifest(Document):
     """The pages that hold a failure."""
     modules: list[str] = field(default_factory=list)
     statistics: dict[str, Any] = field(default_factory=dict)
+    renewed: list[list[Any]] = field(default_factory=list)
+    """`[job, calls]`, for the calls that a cleared task made with that job's `shared` arguments."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import math
 import os
 import random
@@ -11,6 +12,7 @@ import sys
 import threading
 import time
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,18 +21,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from stagewise_worker.data.cache import Cache
-from stagewise_worker.errors import ConfigError, StoreUnavailable
+from stagewise_worker.errors import ConfigError, Damaged, StoreUnavailable
 from stagewise_worker.formats import Job, Plan
 from stagewise_worker.layout import PlanFolder, digest
 from stagewise_worker.logs import Masker
 from stagewise_worker.presence import Presence
 from stagewise_worker.process import RunnerPool, RunnerProcess
-from stagewise_worker.secret import Secret, from_environment
+from stagewise_worker.secret import VAULTS_VARIABLE, Sealed, Secret, Vault, from_environment, hidden_value
 from stagewise_worker.stores import open_store
 from stagewise_worker.values import STORE_VARIABLE
 
 T = TypeVar("T")
 _DATASETS_ANNOUNCED = 1000
+_VAULT_SECONDS = 300
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -101,7 +104,7 @@ class Host:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings = settings
         self.folder = folder
-        self.store = open_store(settings.store)
+        self.store = open_store(settings.store).expect(0, rights_proven=settings.platform == "local")
         self.presence = Presence(self.store, settings.installation, settings.process, settings.machine)
         self.runners = RunnerPool()
         self.mask = Masker()
@@ -144,21 +147,50 @@ class Host:
         self.mask.add(value)
         return value
 
-    def new_runner(self, job: Job, devices: tuple[int, ...] | None) -> RunnerProcess:
+    def vault(self, attempt: str, tick: Callable[[], None]) -> Vault:
+        """What the triggerer has handed over for an attempt. It may follow the attempt's placement."""
+        path, deadline = Path(os.environ[VAULTS_VARIABLE], attempt), time.monotonic() + _VAULT_SECONDS
+        while not path.exists():
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    "The triggerer did not hand the stage's secrets to its machine. Clear the task."
+                )
+            tick()
+            time.sleep(0.05)
+        vault = Vault(**json.loads(path.read_bytes()))
+        with suppress(OSError):  # A pod's is read-only.
+            path.unlink()
+        for secret in vault.masks:
+            self.mask.add(secret)
+        return vault
+
+    def new_runner(self, job: Job, vault: Vault, devices: tuple[int, ...] | None) -> RunnerProcess:
         threads = dict.fromkeys(_THREAD_POOLS, str(math.ceil(job.cpu)))
         env = {**threads, "PYTHONIOENCODING": "utf-8:backslashreplace", **os.environ}
         env[STORE_VARIABLE] = self.store.url
         if devices is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(visible_devices(devices))
+        secrets = set(vault.masks)
         for name, value in job.env.items():
-            env[name] = value if isinstance(value, str) else self.secret(Secret(**value))
+            if isinstance(value, str):
+                env[name] = value
+            elif isinstance(hidden := hidden_value(value), Sealed):
+                env[name] = vault.text_of(hidden)
+            else:
+                secrets.add(secret := self.secret(hidden))
+                env[name] = secret
+        mask = Masker()
+        for secret in secrets:
+            mask.add(secret)
         setup = {
             "code": self._unpacked(job.code),
             "machine": self.settings.machine,
             "notice": self.folder / "notice",
+            "mask": mask,
+            "log_levels": job.log_levels,
             "rehearsal": self.settings.platform == "local",
         }
-        return RunnerProcess(self.folder, env, setup)
+        return RunnerProcess(self.folder, env, setup, secrets)
 
     def _unpacked(self, key: str) -> Path:
         folder = self.folder / f"code-{digest(key, 12)}"
@@ -166,7 +198,10 @@ class Host:
             if not folder.exists():
                 draft = folder.with_suffix(".draft")
                 shutil.rmtree(draft, ignore_errors=True)
-                zipfile.ZipFile(io.BytesIO(patiently(lambda: self.store.get(key)))).extractall(draft)
+                try:
+                    zipfile.ZipFile(io.BytesIO(patiently(lambda: self.store.get(key)))).extractall(draft)
+                except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+                    raise Damaged(f"{self.store.url}/{key}", error) from None
                 draft.rename(folder)
         return folder
 

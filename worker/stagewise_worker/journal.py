@@ -5,7 +5,7 @@ Each record is a JSON object with `kind`, `at` (a Unix time) and `by` (its write
 - `open` (trigger): an Airflow try begins, with this job.
 - `want` (trigger): an attempt at these calls. The record's number is the attempt's.
 - `start` (worker): it must directly follow its `want`, or the worker runs nothing.
-- `data` (worker): outcomes, errors and checkpoints.
+- `data` (worker): outcomes, errors, checkpoints, and the files outside the store that calls read or published.
 - `close` (anyone): the attempt is over, for one of the causes below.
 - `end` (trigger): the try's verdict.
 """
@@ -15,6 +15,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from stagewise_worker.errors import Damaged, NotFound
 from stagewise_worker.layout import PlanFolder
 from stagewise_worker.stores.base import Store, to_json
 
@@ -52,9 +53,14 @@ class Journal:
         """The number of the first record not yet read."""
 
     def next(self) -> Record | None:
-        record: Record | None = self._store.find_json(self._folder.record(self._task, self.position))
-        if record is not None:
-            self.position += 1
+        key = self._folder.record(self._task, self.position)
+        try:
+            record = self._store.get_json(key)
+        except NotFound:
+            return None
+        if not isinstance(record, dict) or "kind" not in record:
+            raise Damaged(f"{self._store.url}/{key}", "it is not a record")
+        self.position += 1
         return record
 
     def has_more(self) -> bool:

@@ -30,6 +30,14 @@ def stage_path(dag_id: str, run_id: str, stage: str) -> str:
     return f"{slug(dag_id)}/{slug(run_id)}/{slug(stage)}/"
 
 
+def is_plan_of(path: object, installation: str | None, dag_id: str, run_id: str, stage: str) -> bool:
+    """For a path from an XCom, which users can edit. With no `installation`, any will do."""
+    home = runs_folder(installation) if installation else runs_folder() + r"[\w-]+/"
+    return isinstance(path, str) and bool(
+        re.fullmatch(rf"{home}{stage_path(dag_id, run_id, stage)}\d+-\w+", path)
+    )
+
+
 def run_data_folder(installation: str, dag_id: str, run_id: str) -> str:
     """The versions of data that a run reads. It lies beside the run's stages."""
     return f"{runs_folder(installation)}{slug(dag_id)}/{slug(run_id)}/pins/"
@@ -70,6 +78,15 @@ class PlanFolder:
         return self.path.rsplit("-", 1)[1]
 
     @property
+    def stage(self) -> str:
+        """The folder of all the stage's plans in this run."""
+        return self.path.rpartition("/")[0]
+
+    @property
+    def run(self) -> str:
+        return self.stage.rpartition("/")[0]
+
+    @property
     def plan(self) -> str:
         return f"{self.path}/plan"
 
@@ -102,6 +119,13 @@ class PlanFolder:
 
     def code(self, name: str) -> str:
         return f"{self.path}/code/{name}.zip"
+
+    def vault(self, name: str) -> str:
+        return f"{self.path}/vault/{name}"
+
+    def publication(self, url: str) -> str:
+        """Says which call of the run has written to a URL."""
+        return f"{self.run}/pins/published/{digest(url, 32)}"
 
     def inputs(self, task: int) -> str:
         return f"{self.path}/in/{task}"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from urllib.parse import quote, quote_plus
 
 from stagewise_worker.describe import shorten
 
@@ -14,7 +16,6 @@ CALL_ALLOWANCE = 1 << 20
 ATTEMPT_ALLOWANCE = 8 << 20
 OVERFLOW_LIMIT = 1 << 30
 LINE_LIMIT = 8000
-_LEAST_ALLOWANCE = 2000
 _LINE_COST = 100  # Airflow pays for each line, however short.
 _CHUNK = 256 << 10
 _OVERFLOW_PART = 8 << 20
@@ -29,7 +30,7 @@ class Masker:
     def add(self, secret: str) -> None:
         """Each line is masked apart, because output is masked line by line."""
         lines = [line.strip() for line in secret.splitlines()]
-        forms = {form for line in lines for form in (line, repr(line)[1:-1]) if len(form) > 2}
+        forms = {form for line in lines for form in _spellings(line) if len(form) > 2}
         self._texts = sorted({*self._texts, *forms}, key=len, reverse=True)
 
     @property
@@ -40,6 +41,18 @@ class Masker:
         for secret in self._texts:
             text = text.replace(secret, "***")
         return text
+
+
+def _spellings(text: str) -> tuple[str, ...]:
+    raw = text.encode("utf-8", "surrogatepass")
+    return (
+        text,
+        repr(text)[1:-1],
+        repr(raw)[2:-1],
+        json.dumps(text)[1:-1],
+        quote(raw, safe=""),
+        quote_plus(raw),
+    )
 
 
 class AttemptLog:
@@ -56,11 +69,13 @@ class AttemptLog:
         self._partial = ""
         self._shown_partial = 0.0
         self._overflow: _Overflow | None = None
+        self._spent = False
+        """The attempt's allowance is gone, and one overflow takes all that follows."""
         self.begin_call(0, "")
 
     def begin_call(self, index: int, prefix: str) -> None:
         self._index, self._prefix = index, prefix
-        self._allowance = max(_LEAST_ALLOWANCE, min(CALL_ALLOWANCE, self._attempt_allowance))
+        self._allowance = CALL_ALLOWANCE
 
     def write(self, data: bytes) -> None:
         text = self._partial + self._decoder.decode(data)
@@ -81,18 +96,22 @@ class AttemptLog:
         self._partial = ""
         if last:
             self._take(self._mask(last))
-        if self._overflow:
-            self._overflow.flush()
+        if self._overflow and not self._spent:
             self._show_tail()
             self._overflow = None
 
     def say(self, text: str) -> None:
-        """The worker's own words, which no allowance limits."""
-        self._emit(self._mask(text).splitlines())
+        """The worker's own words, which only the attempt's allowance limits."""
+        text = self._mask(text)
+        if self._attempt_allowance < 0 and not self._overflow:
+            self._begin_overflow()
+        if self._spent:
+            self._divert(text)
+        else:
+            self._emit(text.splitlines(), self._prefix)
 
-    def flush(self) -> None:
-        if self._overflow and time.monotonic() - self._overflow.shown > _TAIL_SECONDS:
-            self._overflow.flush()
+    def flush(self, *, last: bool = False) -> None:
+        if self._overflow and (last or time.monotonic() - self._overflow.shown > _TAIL_SECONDS):
             self._show_tail()
         self._store_chunk()
 
@@ -109,35 +128,45 @@ class AttemptLog:
             lines = text.split("\n")
             for position, line in enumerate(lines):
                 line = _visible(line)
-                cost = len(line) + _LINE_COST
-                if cost > self._allowance:
+                self._allowance -= len(line) + _LINE_COST
+                if min(self._allowance, self._attempt_allowance) < 0:
                     self._begin_overflow()
                     text = "\n".join(lines[position:])
                     break
-                self._allowance -= cost
-                self._attempt_allowance -= cost
-                self._emit(line[start : start + LINE_LIMIT] for start in range(0, len(line) or 1, LINE_LIMIT))
+                pieces = (line[start : start + LINE_LIMIT] for start in range(0, len(line) or 1, LINE_LIMIT))
+                self._emit(pieces, self._prefix)
         if self._overflow:
-            self._overflow.add(text)
+            self._divert(text)
+
+    def _divert(self, text: str) -> None:
+        assert self._overflow is not None
+        prefix = self._prefix if self._spent else ""
+        self._overflow.add(prefix + text.replace("\n", "\n" + prefix))
 
     def _begin_overflow(self) -> None:
-        name = f"call-{self._index}"
+        self._spent = self._attempt_allowance < 0
+        name, who = ("rest", "This task") if self._spent else (f"call-{self._index}", f"Call {self._index}")
         self._overflow = _Overflow(lambda part, data: self._put(f"{name}.{part}", data))
-        self.say(
-            f"[stagewise] Call {self._index} has printed more than Airflow should hold. Only its latest lines "
+        notice = (
+            f"[stagewise] {who} has printed more than Airflow should hold. Only its latest lines "
             f"follow; up to {OVERFLOW_LIMIT >> 30} GiB more of its output is in {self._where}{name}.*"
         )
+        self._emit([notice], self._prefix)
 
     def _show_tail(self) -> None:
-        if self._overflow and self._overflow.tail:
-            self._emit(["[...]", *(shorten(_visible(line), 400) for line in self._overflow.tail)])
+        assert self._overflow is not None
+        self._overflow.flush()
+        if self._overflow.tail:
+            lines = ["[...]", *(shorten(_visible(line), 400) for line in self._overflow.tail)]
+            self._emit(lines, "" if self._spent else self._prefix)
             self._overflow.tail.clear()
             self._overflow.shown = time.monotonic()
 
-    def _emit(self, lines: Iterable[str]) -> None:
+    def _emit(self, lines: Iterable[str], prefix: str) -> None:
         for line in lines:
-            self._lines.append(self._prefix + _UNPRINTABLE.sub("\ufffd", line))
+            self._lines.append(prefix + _UNPRINTABLE.sub("\ufffd", line))
             self._size += len(line) + _LINE_COST
+            self._attempt_allowance -= len(line) + _LINE_COST
             if self._size > _CHUNK:
                 self._store_chunk()
 
@@ -149,7 +178,7 @@ class AttemptLog:
 
 
 class _Overflow:
-    """Output beyond a call's allowance. It is stored, and only its end is relayed."""
+    """Output beyond an allowance. It is stored, and only its end is relayed."""
 
     def __init__(self, put: Callable[[int, bytes], None]) -> None:
         self._put = put

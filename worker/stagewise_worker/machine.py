@@ -71,7 +71,10 @@ class Machine:
         except StoreError as error:
             print(f"stagewise: {error}", file=sys.stderr)
             return
-        ledger = json.loads(data)
+        try:
+            ledger = json.loads(data)
+        except ValueError:
+            return  # A watcher will start it afresh.
         self._record = ledger["machines"].get(me)
         self._dismissed = self._record is None or self._record["dismissed"]
         self._placed = {id: placed for id, placed in ledger["placements"].items() if placed["machine"] == me}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -19,14 +18,16 @@ from pathlib import Path
 from typing import Any
 
 from stagewise_worker import procfs
+from stagewise_worker.data.disk import remove
 
 _BUNDLE = str(Path(__file__).parents[1])
 _MAIN = (
-    "import os, sys; os.setpgid(0, 0); sys.path.insert(0, sys.argv.pop());"
+    "import sys; sys.path.insert(0, sys.argv.pop());"
+    "from stagewise_worker.keeper import fork_runner; fork_runner(int(sys.argv[2]), int(sys.argv[1]));"
     "from stagewise_worker.runner import main; main()"
 )
-_MARK = "STAGEWISE_RUNNER"
 _IDLE_SECONDS = 60
+_IDLE_EXIT_SECONDS = 5
 
 
 class RunnerDied(Exception):
@@ -36,7 +37,9 @@ class RunnerDied(Exception):
 
 
 class RunnerProcess:
-    def __init__(self, parent: Path, env: dict[str, str], setup: dict[str, Any]) -> None:
+    def __init__(self, parent: Path, env: dict[str, str], setup: dict[str, Any], secrets: set[str]) -> None:
+        self.secrets = secrets
+        """Those that it has been told, which may be in nothing that it stores."""
         self.folder = Path(tempfile.mkdtemp(prefix="runner-", dir=parent))
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
@@ -50,7 +53,7 @@ class RunnerProcess:
                 stdout=output,
                 stderr=output,
                 pass_fds=(theirs.fileno(), lifeline),
-                env={**env, _MARK: str(self.folder)},
+                env=env,
             )
         finally:
             theirs.close()
@@ -98,6 +101,31 @@ class RunnerProcess:
         with suppress(BlockingIOError):
             write(os.read(self._output, 1 << 20))
 
+    def may_wait(self, write: Callable[[bytes], None], tick: Callable[[], None]) -> bool:
+        """Whether it can be kept for another task, rather than end now to finish its writing."""
+        self.send("may wait")
+        with suppress(RunnerDied):
+            while True:
+                answer = self.receive(0.2, write)
+                if answer and isinstance(answer[0], bool):
+                    return answer[0]
+                tick()
+        return False
+
+    def end(self, seconds: float, write: Callable[[bytes], None], tick: Callable[[], None]) -> bool:
+        """Let it end as a script does, with its threads and exit handlers. False if it had to be killed."""
+        deadline = time.monotonic() + seconds
+        try:
+            self.send(None)
+            while self.alive and time.monotonic() < deadline:
+                time.sleep(0.01)
+                self.drain(write)
+                tick()
+            self.drain(write)
+            return not self.alive
+        finally:
+            self.close()
+
     def close(self) -> None:
         if self.closed:
             return
@@ -106,14 +134,19 @@ class RunnerProcess:
         self._connection.close()
         os.close(self._lifeline)
         os.close(self._output)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        with suppress(OSError):
+            remove(self.folder)
 
     def _kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        procfs.kill_marked(_MARK, str(self.folder))
-        self._process.kill()
-        self._process.wait()
+        with suppress(BrokenPipeError):
+            os.write(self._lifeline, b"!")
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:  # Its keeper has been stopped.
+            for process in (*procfs.descendants(self.pid), self.pid):
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(process, signal.SIGKILL)
+            self._process.wait()
 
     def _death(self, write: Callable[[bytes], None]) -> RunnerDied:
         with suppress(subprocess.TimeoutExpired):
@@ -150,4 +183,7 @@ class RunnerPool:
             old = [entry for entry in self._idle if time.monotonic() - entry[2] >= seconds]
             self._idle = [entry for entry in self._idle if entry not in old]
         for _, runner, _ in old:
-            runner.close()
+            runner.send(None)
+        deadline = time.monotonic() + _IDLE_EXIT_SECONDS
+        for _, runner, _ in old:
+            runner.end(deadline - time.monotonic(), lambda output: None, lambda: None)

@@ -9,13 +9,12 @@ import signal
 from contextlib import suppress
 
 
-def _family(pid: int) -> list[int]:
-    """A process and its descendants."""
+def descendants(pid: int) -> list[int]:
     members = [pid]
     for member in members:
         for path in glob.glob(f"/proc/{member}/task/*/children"):
             members.extend(map(int, _read(path).split()))
-    return members
+    return members[1:]
 
 
 def kill_marked(variable: str, value: str) -> None:
@@ -27,8 +26,8 @@ def kill_marked(variable: str, value: str) -> None:
 
 
 def exceeds(pid: int, limit: int) -> bool:
-    """Whether a process and its descendants hold more than `limit` bytes, mapped files aside."""
-    members = _family(pid)
+    """Whether a process's descendants hold more than `limit` bytes, mapped files aside."""
+    members = descendants(pid)
 
     def total(file: str, name: str) -> int:
         return 1024 * sum(_figure(f"/proc/{member}/{file}", name) for member in members)

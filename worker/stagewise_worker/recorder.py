@@ -62,9 +62,13 @@ class Recorder:
         self.flush()
 
     def supersede(self, checkpoint: Ref | None) -> None:
-        """Delete a checkpoint once the next record, which replaces it, is stored. Packs are small, and shared."""
+        """Delete a checkpoint once the next record, which replaces it, is stored. A pack may hold more than it."""
         if isinstance(checkpoint, list) and not checkpoint[0].endswith(".pack"):
             self._superseded.append(checkpoint[0])
+
+    def evidence(self, index: int, subject: str, version: str | None, checksum: str | None = None) -> None:
+        """What a call's outcome rests on. With a `checksum`, it is a file that the call has published."""
+        self._hold("evidence", [index, subject, version, checksum], 0)
 
     def count(self, **increments: int) -> None:
         """Add to the figures in the stage's summary."""
@@ -108,7 +112,7 @@ class Recorder:
 
     def close(self, cause: str, detail: str) -> None:
         self.flush()
-        self._flush_log()
+        self.log.flush(last=True)
         self._append({"kind": "close", "cause": cause, "detail": self._host.mask(detail)})
 
     def _hold(self, field: str, entry: list[Any], seconds: float) -> None:

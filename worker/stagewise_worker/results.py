@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, overload
 
 from stagewise_worker.blobs import BlobReader
-from stagewise_worker.formats import OFFERED, Manifest, Outcome, Plan, Ref, explaining_removal
+from stagewise_worker.formats import OFFERED, Job, Manifest, Outcome, Plan, Ref, explaining_removal
 from stagewise_worker.layout import PlanFolder
 from stagewise_worker.stores.base import Store
-from stagewise_worker.values import load_ref, store_at
+from stagewise_worker.values import load_ref, store_at, without_fetching
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,31 @@ class Failure:
     arguments: dict[str, Any]
     error: str
     traceback: str
+
+
+class StoredFailure:
+    """A failure in a manifest. Pickled, it is a reference, since its arguments may be large."""
+
+    def __init__(self, outcomes: StoredOutcomes, index: int) -> None:
+        self.outcomes = outcomes
+        self.index = index
+
+    @staticmethod
+    def behind(failure: Failure) -> StoredFailure | None:
+        return _origins.get(id(failure))
+
+    def load(self) -> Failure:
+        entry: Any = self.outcomes.entry(self.index)
+        failure = Failure(self.index, self.outcomes.arguments(self.index), entry["error"], entry["traceback"])
+        _origins[id(failure)] = self
+        weakref.finalize(failure, _origins.pop, id(failure))
+        return failure
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_failure, (self.outcomes.store.url, self.outcomes.key, self.index)
+
+
+_origins: dict[int, StoredFailure] = {}
 
 
 def page_key(manifest: str, page: int) -> str:
@@ -38,6 +64,8 @@ class StoredOutcomes:
         self.folder = PlanFolder.holding(key)
         self._blobs = BlobReader(store)
         self._last: dict[str, tuple[str, Any]] = {}
+        self._shared: dict[str | None, dict[str, Any]] = {}
+        self._job = lru_cache(maxsize=16)(partial(Job.load, store))
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -64,13 +92,27 @@ class StoredOutcomes:
             return self._load(entry)
         if "passed" in entry:
             return self._load(entry["passed"])
-        return Failure(index, self.arguments(index), entry["error"], entry["traceback"])
+        return StoredFailure(self, index).load()
 
     def arguments(self, index: int) -> dict[str, Any]:
-        return {**self._shared, **{name: self._load(ref) for name, ref in self.own_arguments(index).items()}}
+        job = self._renewed.get(self._call(index))
+        with without_fetching():
+            if job not in self._shared:
+                self._shared[job] = {
+                    name: self._load(ref) for name, ref in self.shared_arguments(index).items()
+                }
+            return {
+                **self._shared[job],
+                **{n: self._load(ref) for n, ref in self.own_arguments(index).items()},
+            }
+
+    def shared_arguments(self, index: int) -> dict[str, Ref]:
+        job = self._renewed.get(self._call(index))
+        shared = (self._job(job).shared or {}) if job else self.plan.shared
+        return {name: ref for name, ref in shared.items() if not name.startswith(OFFERED)}
 
     def own_arguments(self, index: int) -> dict[str, Ref]:
-        task, offset = divmod(index if self.manifest.shape == "calls" else 0, self.plan.batch_size)
+        task, offset = divmod(self._call(index), self.plan.batch_size)
         own: dict[str, Ref] = self._cached("inputs", self.folder.inputs(task))[offset]
         return own
 
@@ -80,10 +122,12 @@ class StoredOutcomes:
         with explaining_removal(self.store, ref[0]):
             return load_ref(self._blobs, ref)
 
+    def _call(self, index: int) -> int:
+        return index if self.manifest.shape == "calls" else 0
+
     @cached_property
-    def _shared(self) -> dict[str, Any]:
-        shared = self.plan.shared.items()
-        return {name: self._load(ref) for name, ref in shared if not name.startswith(OFFERED)}
+    def _renewed(self) -> dict[int, str]:
+        return {call: job for job, calls in self.manifest.renewed for call in calls}
 
     def _cached(self, shelf: str, key: str) -> Any:
         held = self._last.get(shelf)
@@ -148,6 +192,14 @@ def parts_of(results: Results) -> tuple[StoredOutcomes, Sequence[int]]:
     return results._outcomes, results._indexes
 
 
+_outcomes_at = lru_cache(maxsize=4)(StoredOutcomes)
+
+# Stored pickles name the functions below: they may not move or change their parameters.
+
+
+def _load_failure(url: str, key: str, index: int) -> Failure:
+    return StoredFailure(_outcomes_at(store_at(url), key), index).load()
+
+
 def _reopen(url: str, key: str, selection: Sequence[int] | None) -> Results:
-    """Stored pickles name this function: it may not move or change its parameters."""
     return Results(StoredOutcomes(store_at(url), key), selection)

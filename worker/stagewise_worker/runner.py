@@ -5,16 +5,15 @@ Messages are tuples of a name and its fields, and hold only the worker's own typ
 
 from __future__ import annotations
 
+import contextvars
 import faulthandler
 import inspect
 import os
 import resource
-import shutil
-import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from multiprocessing.connection import Connection
@@ -22,11 +21,14 @@ from pathlib import Path
 from typing import Any
 
 from stagewise_worker import code, context, values
+from stagewise_worker.data.disk import remove
+from stagewise_worker.data.downloads import Downloader, download_as
 from stagewise_worker.data.references import File
 from stagewise_worker.describe import describe_error, preview_arguments
 from stagewise_worker.errors import CannotCall, ConfigError, StagewiseError
 from stagewise_worker.logs import Masker
-from stagewise_worker.secret import Secret
+from stagewise_worker.secret import Sealed, Secret
+from stagewise_worker.surroundings import Surroundings
 
 
 class Channel:
@@ -65,12 +67,19 @@ class RunningCall(context.Call):
         self._setup = setup
         self._folder: Path = setup["folder"]
         self._reported = 0.0
-        self._mask: Masker | None = None
+        self._mask: Masker = setup["mask"]
+        self._noted: set[Path | None] = set()
+
+    @property
+    def index(self) -> int:
+        self.note_dependence(None)
+        return self._index
 
     @cached_property
     def scratch(self) -> Path:
-        path = self._folder / "scratch"
-        path.mkdir(exist_ok=True)
+        # One path must never mean two contents: `once` and users' own caches go by it.
+        path = self._folder / f"scratch-{self._index}-{os.urandom(4).hex()}"
+        path.mkdir()
         return path
 
     @property
@@ -82,7 +91,7 @@ class RunningCall(context.Call):
 
     def restore(self, default: Any = None) -> Any:
         saved = self._channel.ask("restore")
-        return default if saved is None else values.load(saved)
+        return default if saved is None else values.load_checkpoint(saved)
 
     def progress(self, done: float, total: float) -> None:
         if time.monotonic() - self._reported >= 1 and not self._channel.inherited:
@@ -99,38 +108,57 @@ class RunningCall(context.Call):
         _flush_output()
         self._channel.ask("preempt")
 
-    def run(self, function: Callable[..., Any], pickles: dict[str, bytes | Path], mapped: bool) -> Any:
-        """The result's pickle, or None once a generator's values have been sent."""
+    def note_dependence(self, path: Path | None) -> None:
+        """For `reuse`: the outcome depends on what is at a path or, with None, on the call's index."""
+        if File.in_reusable_call and path not in self._noted and not self._channel.inherited:
+            self._noted.add(path)
+            self._channel.ask("depends", path)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        pickles: dict[str, bytes | Path],
+        mapped: bool,
+        finish: Callable[[Any], Any],
+    ) -> Any:
+        """The result's pickle, or None once a generator's values have been sent. `finish` awaits."""
         pickles = code.matching(function, pickles)
-        arguments = {name: values.load(data, self._fetch) for name, data in pickles.items()}
+        arguments = {name: values.load(data, self.fetch) for name, data in pickles.items()}
         self._channel.tell("begin", preview_arguments(arguments, self._mask), list(arguments))
         result = function(**arguments)
         if inspect.iscoroutine(result):
-            import asyncio  # It costs more to import than all the rest.
-
-            result = asyncio.run(result)
+            result = finish(result)
+        if inspect.isasyncgen(result):
+            return finish(self._gather(result, mapped))
         if inspect.isgenerator(result):
             if not mapped:
                 return self._send_parts(result)
             result = list(result)
         return _pickled(result, "result", self._folder)
 
-    def _send_parts(self, parts: Any) -> None:
+    async def _gather(self, parts: Any, mapped: bool) -> Any:
+        if mapped:
+            return _pickled([part async for part in parts], "result", self._folder)
+        async for part in parts:
+            self._send_parts(iter([part]))
+        return None
+
+    def _send_parts(self, parts: Iterator[Any]) -> None:
         for part in parts:
             data = _pickled(part, "yielded value", self._folder)
             del part
             self._channel.ask("part", data)
 
-    def _fetch(self, stand_in: values.StandIn) -> Any:
+    def fetch(self, stand_in: values.StandIn) -> Any:
         fetched = self._channel.ask("fetch", stand_in)
-        if isinstance(stand_in, Secret):
-            self._mask = self._mask or Masker()
+        if isinstance(stand_in, (Secret, Sealed)):
             self._mask.add(fetched)
         return fetched
 
     def clean_up(self) -> None:
-        if os.path.exists(self._folder / "scratch"):
-            shutil.rmtree(self._folder / "scratch", ignore_errors=True)
+        if "scratch" in vars(self):
+            with suppress(OSError):
+                remove(self.scratch)
 
 
 class Unpicklable(StagewiseError):
@@ -162,53 +190,45 @@ def _usage() -> tuple[float, int]:
     return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime, peak
 
 
-def _serve(channel: Channel, setup: dict[str, Any]) -> None:
+def _reply(call: RunningCall, stage: code.Code, around: Surroundings, *work: Any) -> tuple[str, Any]:
     function = None
-    home, before = os.getcwd(), _usage()[0]
-    while True:
-        index, attempt, pickles, mapped = channel.receive()
+    try:
+        values.restore_rebuilt_classes()
+        function = stage.fresh(call.fetch)
+        pickles, mapped = work
+        return "value", call.run(function, pickles, mapped, around.finish)
+    except BaseException as error:
+        described = describe_error(error)
+        described["error"] += stage.advice(error) or around.advice(error)
+        return "fatal" if isinstance(error, CannotCall if function else ConfigError) else "error", described
+
+
+def _serve(channel: Channel, setup: dict[str, Any]) -> None:
+    before, stage = _usage()[0], code.Code(setup["code"])
+    around = Surroundings(setup["folder"], stage.is_authors, setup["log_levels"])
+    while (message := channel.receive()) is not None:
+        if message == "may wait":
+            channel.tell(not around.holds_unwritten())
+            continue
+        index, attempt, downloader, *work = message
         call = RunningCall(channel, setup, index, attempt)
         context.activate(call)
-        try:
-            function = function or code.load(setup["code"])
-            reply = "value", call.run(function, pickles, mapped)
-        except BaseException as error:
-            fatal = isinstance(error, CannotCall if function else ConfigError)
-            reply = "fatal" if fatal else "error", describe_error(error)
+        download_as(Downloader(*downloader))
+        values.path_watchers[:] = [call.note_dependence]
+        around.begin_call()
+        reply = contextvars.Context().run(_reply, call, stage, around, *work)
         _flush_output()
         if channel.inherited:
             os._exit(0)  # The call forked, and this is the copy.
-        os.chdir(home)
-        call.clean_up()
+        if not (must_end := around.end_call()):
+            call.clean_up()
         after, peak = _usage()
-        channel.tell(*reply, after - before, peak)
+        channel.tell(*reply, after - before, peak, must_end)
         before = after
-
-
-def _die_with_worker(lifeline: int) -> None:
-    """Kill this process group when the worker's end of the pipe closes, however the worker ends."""
-    os.set_inheritable(lifeline, False)
-    if sys.platform == "linux":
-        import fcntl
-
-        # The kernel sends the signal, so it works even while native code holds the interpreter.
-        set_signal = 10  # F_SETSIG, which fcntl names only from Python 3.10.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, set_signal, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        return
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def main() -> None:
     channel = Channel(int(sys.argv[1]))
-    _die_with_worker(int(sys.argv[2]))
-    sys.argv = ["stagewise"]
     faulthandler.enable()
     with suppress(EOFError, ConnectionError):
         _serve(channel, channel.receive())

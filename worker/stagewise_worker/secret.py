@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.layout import digest
 from stagewise_worker.values import StandIn
+
+VAULTS_VARIABLE = "STAGEWISE_VAULTS"
+"""Names a machine's private folder, in which each attempt finds its `Vault` under its own id."""
 
 
 @dataclass(frozen=True, init=False)
@@ -24,6 +31,52 @@ class Secret(StandIn):
 
     def __repr__(self) -> str:
         return f"Secret({self.name!r}" + (f", key={self.key!r})" if self.key else ")")
+
+
+@dataclass(frozen=True, repr=False)
+class Sealed(StandIn):
+    """Text that holds a secret of Airflow's. The store has it only encrypted, in the stage's vault."""
+
+    sealed: str
+
+    def __repr__(self) -> str:
+        return "'***'"
+
+
+@dataclass(frozen=True, repr=False)
+class Vault:
+    """What a machine is handed in private."""
+
+    texts: dict[str, str]
+    """By the ids of their `Sealed`."""
+    masks: list[str]
+    """The secrets in them."""
+
+    def text_of(self, sealed: Sealed) -> str:
+        if sealed.sealed not in self.texts:
+            raise ConfigError(
+                "An argument holds a secret that was given to another stage. Give it to this stage too, with "
+                ".partial(...)."
+            )
+        return self.texts[sealed.sealed]
+
+
+def hidden_value(fields: dict[str, Any]) -> Secret | Sealed:
+    """What a value of a job's `env` stands for, if it is not text."""
+    return Sealed(**fields) if "sealed" in fields else Secret(**fields)
+
+
+def is_distinctive(secret: str) -> bool:
+    """Whether text that holds it must have got it from there. A word such as `postgres` is in innocent paths."""
+    return len(secret) >= 16 or (len(secret) >= 8 and not (secret.isalpha() or secret.isdigit()))
+
+
+def holds_any(data: bytes | Path, secrets: Iterable[str]) -> bool:
+    wanted = [secret.encode("utf-8", "surrogatepass") for secret in secrets if is_distinctive(secret)]
+    if isinstance(data, bytes) or not wanted:
+        return isinstance(data, bytes) and any(secret in data for secret in wanted)
+    with data.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return any(content.find(secret) >= 0 for secret in wanted)
 
 
 def variable_for(secret: Secret) -> str:

@@ -1,43 +1,56 @@
-"""Pickles arguments, results and checkpoints.
-
-A class from a DAG file cannot be imported elsewhere, so it travels with its definition. Whoever already
-has that class uses their own, which keeps `isinstance` and `==` true from one stage to the next.
-"""
+"""Pickles arguments, results and checkpoints. A class from a DAG file travels with its definition."""
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
-import re
 import sys
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, cast
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 
+from stagewise_worker import definitions
 from stagewise_worker.blobs import BlobReader, Spool
+from stagewise_worker.definitions import PROTOCOL, DefinitionPickler
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.stores import open_store
-from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import PATIENCE, Store
 
 if TYPE_CHECKING:
     from stagewise_worker.formats import Ref
 
 PYTHON = "{}.{}".format(*sys.version_info)
-PROTOCOL = 5
 STORE_VARIABLE = "STAGEWISE_STORE"
 _PLAIN = (type(None), bool, int, float)
-_DAG_FILE = re.compile(r"unusual_prefix_[0-9a-f]+_")
+_PATH = type(Path())
 _fetch: ContextVar[Callable[[StandIn], Any] | None] = ContextVar("fetch", default=None)
 _source: ContextVar[Store | None] = ContextVar("source", default=None)
+_resuming: ContextVar[bool] = ContextVar("resuming", default=False)
+_rebuilt: dict[bytes, type] = {}
+path_watchers: list[Callable[[Path], None]] = []
+"""Each is shown every `Path` that is unpickled."""
 
 
-class StandIn:
+class _NotForXCom(type):
+    @property
+    def __version__(cls) -> int:
+        """Airflow asks for this just as it puts an object in XCom, from which it could not load it again."""
+        raise ConfigError(
+            f"A task cannot return a {cls.__name__}, which XCom does not hold. Return its URL or name as text, "
+            f"and write {cls.__name__}(that_task()) or that_task().map({cls.__name__})."
+        )
+
+
+class StandIn(metaclass=_NotForXCom):
     """An argument that names something, which the machine fetches and gives the function in its place."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,10 +80,10 @@ class Stored:
         return _load_stored, (self.ref,)
 
 
-def dump(value: Any, folder: Path, meet: Callable[[Any], StandIn | None] | None = None) -> bytes | Path:
+def dump(value: Any, folder: Path, meet: Callable[[Any], Any] | None = None) -> bytes | Path:
     """The value's pickle, or a file in `folder` that holds it if it is big.
 
-    `meet` is shown each object in it that is not plain data, and may give a stand-in to store in its place.
+    `meet` is shown each object in it that is not plain data, and may say how to reduce it instead.
     """
     if type(value) in _PLAIN:
         return pickle.dumps(value, PROTOCOL)
@@ -97,6 +110,24 @@ def load(source: bytes | Path | BinaryIO, fetch: Callable[[StandIn], Any] | None
         _fetch.reset(token)
 
 
+def load_checkpoint(source: bytes | Path) -> Any:
+    """Its classes may be ones that the call defines, and has just defined again."""
+    token = _resuming.set(True)
+    try:
+        return load(source)
+    finally:
+        _resuming.reset(token)
+
+
+@contextmanager
+def without_fetching() -> Iterator[None]:
+    token = _fetch.set(None)
+    try:
+        yield
+    finally:
+        _fetch.reset(token)
+
+
 def load_ref(reader: BlobReader, ref: Ref, fetch: Callable[[StandIn], Any] | None = None) -> Any:
     token = _source.set(reader.store)
     try:
@@ -110,7 +141,9 @@ def store_at(url: str) -> Store:
     return _source.get() or _open_once(os.environ.get(STORE_VARIABLE, url))
 
 
-_open_once = lru_cache(maxsize=4)(open_store)
+@lru_cache(maxsize=4)
+def _open_once(url: str) -> Store:
+    return open_store(url).expect(PATIENCE)
 
 
 def require_python(version: str, what: str) -> None:
@@ -126,38 +159,55 @@ def python_mismatch(what: str, pickled_by: str, run_by: str) -> str:
     )
 
 
-def is_dag_file(module: str) -> bool:
-    return _DAG_FILE.match(module) is not None
-
-
-def define(module: types.ModuleType, name: str, definition: Any) -> None:
-    """Make a travelled definition importable, as `pickle` and `multiprocessing` expect of a script's."""
-    if name.isidentifier():
-        vars(module).setdefault(name, definition)
+def restore_rebuilt_classes() -> None:
+    """Undo what a call has done to the attributes of classes that came with its arguments."""
+    for definition in list(_rebuilt):
+        pickle.loads(definition)
 
 
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Spool, meet: Callable[[Any], StandIn | None] | None) -> None:
+    def __init__(self, file: Spool, meet: Callable[[Any], Any] | None) -> None:
         super().__init__(file, PROTOCOL)
         self._meet = meet
 
     def reducer_override(self, obj: Any) -> Any:
-        if self._meet and (substitute := self._meet(obj)):
-            return substitute.__reduce__()
-        reduced = super().reducer_override(obj)
-        if reduced is NotImplemented or obj.__module__ == "builtins":
+        if self._meet and (reduced := self._meet(obj)):
             return reduced
-        definition = _class_pickle(obj) if isinstance(obj, type) else cloudpickle.dumps(obj, PROTOCOL)
-        name = obj.__qualname__ if _find(obj.__module__, obj.__qualname__) is obj else None
-        return _load_definition, (obj.__module__, name, PYTHON, definition)
+        if type(obj) is _PATH:
+            return _load_path, (str(obj),)
+        if isinstance(obj, (type, types.FunctionType)) and definitions.travels_by_value(obj):
+            return _reduce_definition(obj, ())
+        return definitions.reduce_helper(obj) or super().reducer_override(obj)
 
 
-@lru_cache(maxsize=256)
-def _class_pickle(cls: type) -> bytes:
-    return bytes(cloudpickle.dumps(cls, PROTOCOL))
+class _OneDefinition(DefinitionPickler):
+    """The other classes that it refers to keep their names, so that a reader who has them uses its own."""
+
+    def __init__(self, file: io.BytesIO, within: tuple[Any, ...]) -> None:
+        super().__init__(file)
+        self._within = within
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj not in self._within and definitions.travels_by_value(obj):
+            return _reduce_definition(obj, self._within)
+        return super().reducer_override(obj)
 
 
-# Stored pickles name the three functions below: they may not move or change their parameters.
+_class_pickles: WeakKeyDictionary[type, bytes] = WeakKeyDictionary()
+
+
+def _reduce_definition(definition: Any, within: tuple[Any, ...]) -> tuple[Any, ...]:
+    is_class = isinstance(definition, type)
+    data = _class_pickles.get(definition) if is_class else None
+    if data is None:
+        _OneDefinition(file := io.BytesIO(), (*within, definition)).dump(definition)
+        data = file.getvalue()
+        if is_class:
+            _class_pickles[definition] = data
+    return _load_definition, (definition.__module__, definitions.name_of(definition), PYTHON, data)
+
+
+# Stored pickles name the functions below: they may not move or change their parameters.
 
 
 def _load_stored(ref: Ref) -> Any:
@@ -172,36 +222,37 @@ def _load_stand_in(cls: type[StandIn], fields: dict[str, Any]) -> Any:
     return fetch(stand_in) if fetch else stand_in
 
 
+def _load_path(text: str) -> Path:
+    path = Path(text)
+    for watcher in path_watchers:
+        watcher(path)
+    return path
+
+
 def _load_definition(module: str, name: str | None, python: str, definition: bytes) -> Any:
-    found = _find(module, name) if name else None
+    found = definitions.find(module, name) if name else None
+    if found is None and name and name.endswith("#") and _resuming.get():
+        namesakes = (
+            c for c in definitions.all_classes() if (c.__module__, c.__qualname__) == (module, name[:-1])
+        )
+        found = [None, *(cls for cls in namesakes if cls not in _rebuilt.values())][-1]
     if found is not None:
         return found
-    require_python(python, f"{name or 'A function or class'} from the DAG file")
-    return _rebuilt(definition) if name else pickle.loads(definition)
+    require_python(python, f"{(name or 'A function or class').partition('#')[0]} from the DAG file")
+    if name is None or name.endswith("#"):
+        return pickle.loads(definition)
+    built = _rebuilt.get(definition) or pickle.loads(definition)
+    if isinstance(built, type):
+        _rebuilt[definition] = built
+    return _adopt(built, name)
 
 
-@lru_cache(maxsize=256)
-def _rebuilt(definition: bytes) -> Any:
-    built = pickle.loads(definition)
-    if is_dag_file(built.__module__):
+def _adopt(built: Any, name: str) -> Any:
+    if "#" in name:
+        definitions.local_classes.add(built, name)
+    elif definitions.is_dag_file(built.__module__):
         home = sys.modules.setdefault(built.__module__, types.ModuleType(built.__module__))
         cloudpickle.register_pickle_by_value(home)
-        define(home, built.__qualname__, built)
+        if isinstance(built, type) and name.isidentifier():
+            vars(home).setdefault(name, built)
     return built
-
-
-def _find(module: str | None, name: str) -> Any:
-    homes = [sys.modules[module]] if module in sys.modules else []
-    if module and not homes and is_dag_file(module):
-        # The prefix hashes the file's path, which differs between versions of a Git bundle.
-        stem = _DAG_FILE.sub("", module)
-        homes = [
-            m for key, m in list(sys.modules.items()) if is_dag_file(key) and _DAG_FILE.sub("", key) == stem
-        ]
-    for home in homes:
-        found: Any = home
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if isinstance(found, (type, types.FunctionType)):
-            return found
-    return None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,7 +18,7 @@ from stagewise_worker.errors import ConfigError
 
 if TYPE_CHECKING:
     from stagewise.engine.driver import Driver, Site
-    from stagewise_worker.formats import Job
+    from stagewise_worker.formats import Environment, Job
     from stagewise_worker.layout import PlanFolder
     from stagewise_worker.stores.base import Store
 
@@ -28,12 +30,27 @@ def option(check: checks.Check, default: Any = None, *, example: str | None = No
     return field(default=default, metadata={"check": check, "example": example})
 
 
+def movable(images: Iterable[str | None]) -> str:
+    """For `Environment.unknown`."""
+    tag = next((image for image in images if image and not re.search(r"@sha256:[0-9a-f]{64}$", image)), None)
+    return (
+        f"the tag of the image {tag} can be moved. Name it by its digest, as NAME@sha256:..., which "
+        f"`docker buildx imagetools inspect {tag}` shows"
+        if tag
+        else ""
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend(ABC):
     """Its arguments are checked and normalised as it is made; then they are plain JSON."""
 
     kind: ClassVar[str]
     """Its name in a connection's extra."""
+    takes_secrets: ClassVar[bool] = False
+    """Whether it has a private way to hand Airflow's secrets to a machine."""
+    private_store: ClassVar[bool] = False
+    """Whether its machines run as Airflow's own user, so that nobody else need read a store that is a folder."""
 
     store: str | None = option(checks.store_url)
     capacity: Capacity | None = option(check_capacity)
@@ -112,6 +129,14 @@ class Backend(ABC):
     def preflight(self, job: Job, python: str | None) -> None:  # noqa: B027
         """In `plan`, look for what would stop every task. `python` is the version that the code needs, if any."""
 
+    def shared_folders(self, job: Job) -> list[str] | None:
+        """The folders that its machines may have in common with Airflow. None means all."""
+        return []
+
+    def exposed_variables(self) -> dict[str, str]:
+        """The environment variables whose values are written in its own arguments."""
+        return {}
+
     def room(self, job: Job) -> int | None:
         """How many of this stage's calls fit at once, if that is known."""
         return None
@@ -131,6 +156,10 @@ class Backend(ABC):
     def sweep(self, store: Store, installation: str, *, dry_run: bool) -> list[str]:
         """Remove this installation's machines or pods that no attempt needs, and describe each."""
         return []
+
+    @abstractmethod
+    def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
+        """What the stage's code would run in now, apart from what travels with it."""
 
     @abstractmethod
     def store_address(self) -> StoreAddress: ...

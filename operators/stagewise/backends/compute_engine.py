@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stagewise import checks
-from stagewise.backends.base import option
+from stagewise.backends.base import movable, option
 from stagewise.backends.google import GoogleBackend
 from stagewise_worker.errors import ConfigError
+from stagewise_worker.formats import Environment
 
 if TYPE_CHECKING:
     from stagewise.engine.driver import Driver, Site
@@ -126,6 +128,17 @@ class ComputeEngine(GoogleBackend):
 
     def image_for(self, job: Job) -> str | None:
         return job.image or self.image
+
+    def shared_folders(self, job: Job) -> list[str]:
+        # Your own VM may mount anything, and a container on it sees none of that.
+        return ["/"] if self.instances and not self.image_for(job) else []
+
+    def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
+        image = self.image_for(job)
+        unknown = (
+            movable([image]) if image else "it cannot see what the VMs' own Python has installed. Give image="
+        )
+        return Environment(image, self.python, unknown=unknown)
 
     def check(self, job: Job) -> None:
         super().check(job)

@@ -24,6 +24,7 @@ from stagewise.engine.feed import SILENCE_SECONDS
 from stagewise.engine.ledger import Ledger, Sheet
 from stagewise_worker.journal import Cause
 from stagewise_worker.layout import digest, fleet_key, live_folder
+from stagewise_worker.secret import Vault
 from stagewise_worker.stores.base import Store
 
 Machine = dict[str, Any]
@@ -52,7 +53,7 @@ def ledgers(store: Store, installation: str, kind: str) -> Iterator[tuple[str, S
     """All fleets of one kind of back end, by key."""
     folder = fleet_key(installation, "")
     for entry in store.entries(folder):
-        if entry.key.startswith(f"{folder}{kind}-") and (ledger := store.find_json(entry.key)):
+        if entry.key.startswith(f"{folder}{kind}-") and (ledger := store.find_intact_json(entry.key)):
             yield entry.key, ledger
 
 
@@ -114,6 +115,9 @@ class Provider(ABC):
         """Whether the machine is of the right sort. Its room is judged elsewhere."""
         return True
 
+    def hand_over(self, machine: str, attempt: str, vault: Vault) -> None:  # noqa: B027
+        """Give a machine an attempt's secrets, if the back end `takes_secrets`. Repeating it is harmless."""
+
     def close(self) -> None:  # noqa: B027
         """Let go of connections and threads."""
 
@@ -141,6 +145,10 @@ class Fleet(Driver):
             return {}
         self._last = ledger
         self._provider.converge(ledger)
+        for launch in launches:
+            machine = ledger["placements"].get(launch.id, {}).get("machine")
+            if launch.vault and machine and not (launch.started or launch.stopping):
+                self._provider.hand_over(machine, launch.id, launch.vault)
         return sightings
 
     def close(self) -> None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from stagewise import checks
-from stagewise.backends.base import Backend, option
+from stagewise.backends.base import Backend, movable, option
 from stagewise.backends.google import GoogleBackend
 from stagewise.backends.pods import steering, template
 from stagewise.stores import StoreAddress
 from stagewise_worker.errors import ConfigError
+from stagewise_worker.formats import Environment
+from stagewise_worker.layout import digest
 
 if TYPE_CHECKING:
     from stagewise.backends.pods.api import Access
@@ -42,6 +47,7 @@ class Kubernetes(Backend):
     """Runs each task in a pod of its own, on any cluster."""
 
     kind = "kubernetes"
+    takes_secrets = True
 
     store: str = option(checks.store_url, example='"gs://acme-stagewise"')
     labels: dict[str, str] | None = option(template.labels)
@@ -70,10 +76,37 @@ class Kubernetes(Backend):
     def store_address(self) -> StoreAddress:
         return StoreAddress(self.store)
 
+    def image_for(self, job: Job) -> str | None:
+        return (
+            job.image or self.image or template.first_container(template.load(self.pod_template)).get("image")
+        )
+
+    def shared_folders(self, job: Job) -> list[str]:
+        return template.lasting_mounts(template.load(self.pod_template))
+
+    def exposed_variables(self) -> dict[str, str]:
+        variables = (
+            each for c in template.containers(template.load(self.pod_template)) for each in c.get("env", ())
+        )
+        return {str(each.get("name")): str(each["value"]) for each in variables if "value" in each}
+
+    def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
+        pod, image = template.load(self.pod_template), self.image_for(job)
+        ours = template.first_container(pod)
+        others = [container for container in template.containers(pod) if container is not ours]
+        shaping = [ours.get(name) for name in ("env", "envFrom", "volumeMounts", "workingDir")]
+        contents = digest(
+            json.dumps([shaping, others, pod.get("spec", {}).get("volumes")], sort_keys=True), 32
+        )
+        return Environment(
+            image, self.python, contents, movable([image, *(each.get("image") for each in others)])
+        )
+
     def check(self, job: Job) -> None:
         super().check(job)
-        if not self.store.startswith("gs://") and not template.mounts(
-            template.load(self.pod_template), self.store
+        mounts = self.shared_folders(job)
+        if not self.store.startswith("gs://") and not any(
+            map(PurePosixPath(self.store).is_relative_to, mounts)
         ):
             raise ConfigError(
                 f"Pods cannot reach the store {self.store}. Mount a shared volume at that path in pod_template's "

@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import resources
 from typing import TYPE_CHECKING
 
 from stagewise import checks
 from stagewise.backends.base import Backend, option
 from stagewise.stores import StoreAddress
 from stagewise_worker.errors import ConfigError
+from stagewise_worker.formats import Environment
+from stagewise_worker.layout import digest
 from stagewise_worker.values import python_mismatch
 
 if TYPE_CHECKING:
@@ -25,6 +31,7 @@ class Local(Backend):
     """Runs calls beside Airflow's triggerer, with the same worker and protocol as a cloud machine."""
 
     kind = "local"
+    takes_secrets = private_store = True
 
     machines: int = option(checks.whole(1), 1)
     cpus: float | None = option(checks.cpus)
@@ -38,6 +45,11 @@ class Local(Backend):
     @property
     def cpus_each(self) -> float:
         return self.cpus or os.cpu_count() or 1
+
+    @property
+    def interpreter(self) -> str:
+        python = os.path.expanduser(self.python or sys.executable)
+        return os.path.abspath(python) if os.sep in python else python
 
     @property
     def machine_names(self) -> list[str]:
@@ -75,13 +87,36 @@ class Local(Backend):
             )
 
     def preflight(self, job: Job, python: str | None) -> None:
-        # The triggerer may be on another host, so a Python that is not here may still be there.
-        if not (python and self.python and shutil.which(os.path.expanduser(self.python))):
-            return
-        ask = [os.path.expanduser(self.python), "-c", "import sys; print('%d.%d' % sys.version_info[:2])"]
-        found = subprocess.run(ask, capture_output=True, text=True, timeout=60, check=False).stdout.strip()
-        if found and found != python:
+        if python and (found := job.runs_in.python) and found != python:
             raise ConfigError(python_mismatch("The function", python, f"{found} ({self.python})"))
+
+    def shared_folders(self, job: Job) -> None:
+        return None
+
+    def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
+        python = self.interpreter
+        env = {**self.inherited_variables(), **{k: v for k, v in job.env.items() if isinstance(v, str)}}
+        script = resources.files("stagewise_worker").joinpath("installed.py").read_text()
+        try:
+            # Where nothing can shadow the standard library.
+            with tempfile.TemporaryDirectory() as empty:
+                asking = [python, "-c", script, *dag_folders]
+                version, packages = subprocess.check_output(asking, env=env, cwd=empty, text=True).split()[
+                    -2:
+                ]
+        except (OSError, ValueError, subprocess.CalledProcessError):
+            # The triggerer may be on another host, so a Python that is not here may still be there.
+            return Environment(
+                unknown=f"plan cannot run {python} to see its packages. Install it for Airflow's tasks"
+            )
+        program = shutil.which(command[0], path=env.get("PATH")) if command else None
+        built = program and (os.stat(program).st_size, os.stat(program).st_mtime_ns)
+        return Environment(python=version, contents=digest(f"{python} {packages} {built}", 32))
+
+    def inherited_variables(self) -> dict[str, str]:
+        # Airflow's own import paths would leak into another Python.
+        hidden = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV") if self.python else ()
+        return {name: value for name, value in os.environ.items() if name not in hidden}
 
     def room(self, job: Job) -> int:
         each = int(self.cpus_each / job.cpu + 1e-6)

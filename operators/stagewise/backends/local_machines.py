@@ -8,7 +8,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import uuid
@@ -19,15 +18,17 @@ from typing import TYPE_CHECKING
 
 from stagewise.backends.fleet import Condition, Machine, Provider, new_machine
 from stagewise.backends.launch import worker_command
-from stagewise.backends.local_tokens import TokenFiles
+from stagewise.backends.local_tokens import TokenFiles, write_privately
 from stagewise.backends.place import Room, Traits, place
 from stagewise.engine.driver import Launch, Sighting, Site
 from stagewise.engine.ledger import Sheet
+from stagewise.vault import vault_bytes
 from stagewise_worker.data.cache import Cache
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.google.tokens import TOKEN_FILE_VARIABLE
 from stagewise_worker.host import Settings, visible_devices
 from stagewise_worker.procfs import kill_marked
+from stagewise_worker.secret import VAULTS_VARIABLE, Vault
 
 if TYPE_CHECKING:
     from stagewise.backends.local import Local
@@ -49,6 +50,7 @@ class LocalMachines(Provider):
         self._children: list[subprocess.Popen[bytes]] = []
         self._known: set[str] = set()
         self._tokens = TokenFiles()
+        self._handed: dict[str, set[str]] = {}
         for folder in self._home.iterdir():
             with suppress(FileNotFoundError):
                 if time.time() - folder.stat().st_mtime > _LITTER_SECONDS and not is_locked(folder):
@@ -77,6 +79,7 @@ class LocalMachines(Provider):
     def converge(self, ledger: Sheet) -> None:
         ours = self._ours(ledger)
         for id in self._known - ours.keys():
+            self._handed.pop(id, None)
             kill_marked("STAGEWISE_WORK", str(self._home / id))
             shutil.rmtree(self._home / id, ignore_errors=True)
         self._known = set(ours)
@@ -86,6 +89,16 @@ class LocalMachines(Provider):
                 self._kill(self._home / id)
             elif not machine["up"] and not machine["dismissed"]:
                 self._create(id, machine["name"])
+
+    def suits(self, machine: Machine, launch: Launch) -> bool:
+        return not launch.vault or machine["host"] == self._host
+
+    def hand_over(self, machine: str, attempt: str, vault: Vault) -> None:
+        """Once, since the worker deletes the file as it reads it."""
+        if attempt not in self._handed.setdefault(machine, set()):
+            with suppress(FileNotFoundError):  # The machine has gone.
+                write_privately(self._home / machine / attempt, vault_bytes(vault))
+            self._handed[machine].add(attempt)
 
     def _held(self, name: str) -> frozenset[str]:
         return frozenset(Cache(self._backend.cache_folder(name)).held())
@@ -159,18 +172,17 @@ class LocalMachines(Provider):
             cache_size=self._backend.cache_bytes,
             cache_keep_free=_KEEP_FREE,
         )
-        python = os.path.expanduser(self._backend.python or sys.executable)
-        return worker_command(
-            os.path.abspath(python) if os.sep in python else python, str(folder / "worker.zip"), settings
-        )
+        return worker_command(self._backend.interpreter, str(folder / "worker.zip"), settings)
 
     def _environment(self, name: str, folder: Path) -> dict[str, str]:
-        # Airflow's own import paths would leak into another Python.
-        hidden = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV") if self._backend.python else ()
-        own = {"STAGEWISE_WORK": str(folder), TOKEN_FILE_VARIABLE: str(folder / _TOKEN)}
+        own = {
+            "STAGEWISE_WORK": str(folder),
+            TOKEN_FILE_VARIABLE: str(folder / _TOKEN),
+            VAULTS_VARIABLE: str(folder),
+        }
         if self._backend.gpus:
             own["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices(name))
-        return {**{k: v for k, v in os.environ.items() if k not in hidden}, **own}
+        return {**self._backend.inherited_variables(), **own}
 
     def _devices(self, name: str) -> list[str]:
         """The machines share out this host's GPUs."""

@@ -18,6 +18,13 @@ _RETRY_SECONDS = 1
 _FAILURE_SECONDS = 15
 
 
+def write_privately(path: Path, data: bytes) -> None:
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)
+    with open(descriptor, "wb") as file:
+        file.write(data)
+    os.replace(draft, path)
+
+
 class TokenFiles:
     """A machine gets a token only once it asks, so that a stage with no `gs://` URL needs no credentials."""
 
@@ -39,10 +46,7 @@ class TokenFiles:
             self._fetch()
         if self._content and self._written.get(path) is not self._content:
             with suppress(FileNotFoundError):  # The machine has gone.
-                descriptor, draft = tempfile.mkstemp(dir=path.parent)
-                with open(descriptor, "w") as file:
-                    json.dump(self._content, file)
-                os.replace(draft, path)
+                write_privately(path, json.dumps(self._content).encode())
                 self._written[path] = self._content
                 os.unlink(request_file(str(path)))
 

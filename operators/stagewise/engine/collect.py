@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import posixpath
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,9 +18,10 @@ from stagewise.report.build import Report, build_report, report_key
 from stagewise.report.digest import Digest, TracedTask
 from stagewise.report.failures import why_unfinished
 from stagewise_worker.describe import count_text, size_text
+from stagewise_worker.errors import ConfigError
 from stagewise_worker.formats import Job, Manifest, Outcome, Plan
 from stagewise_worker.journal import Cause
-from stagewise_worker.layout import PlanFolder
+from stagewise_worker.layout import PlanFolder, fleet_key, live_folder
 from stagewise_worker.results import page_key
 from stagewise_worker.stores.base import Store, to_json
 
@@ -92,6 +94,9 @@ class Collection:
         self._failed_pages: list[int] = []
         self._folder = folder
         self._digests: list[Digest] = []
+        self._renewed: dict[str, list[int]] = defaultdict(list)
+        self._published: dict[str, int] = {}
+        self._output_folders: set[str] = set()
         self._reusable = Publisher(store, folder, plan)
         entries = (entry for task in _settled_tasks(store, folder) for entry in self._entries(task))
         while page := list(islice(entries, PAGE_SIZE)):
@@ -100,29 +105,62 @@ class Collection:
             self._length += len(page)
             self._failed_pages += [number] * any(isinstance(entry, dict) for entry in page)
         self._reusable.flush()
+        self._drop_drafts()
         self.summary.report = build_report(
             folder, plan, self.summary.job, self._digests, slots.EMPTY, time.time()
         )
 
     def store_report(self) -> Report | None:
         """Leave the report for the tab, and give the one that it replaces."""
-        before: Report | None = self._store.find_json(report_key(self._folder))
+        before: Report | None = self._store.find_intact_json(report_key(self._folder))
         self._store.put(report_key(self._folder), to_json(self.summary.report))
         return before
 
     def publish(self) -> str:
+        for url, index in self._published.items():
+            if self._store.open_other(posixpath.dirname(url)).stat(posixpath.basename(url)) is None:
+                raise ConfigError(
+                    f"Call {index} kept a file at {url}, and Airflow finds none there, so its machine does not "
+                    "share that folder. Use a gs:// URL, or a volume that both mount at that path."
+                )
         modules = sorted(self.summary.modules)
+        renewed = [[job, calls] for job, calls in self._renewed.items()]
         manifest = Manifest(
-            self._length, PAGE_SIZE, self._shape, self._failed_pages, modules, self.summary.counts
+            self._length, PAGE_SIZE, self._shape, self._failed_pages, modules, self.summary.counts, renewed
         )
         self._store.put(self._key, manifest.to_bytes())
         return self._key
+
+    def _drop_drafts(self) -> None:
+        self._store.drop_drafts(self._folder.path + "/")
+        self._store.drop_drafts(self._folder.publication("").rpartition("/")[0] + "/")
+        installation = self.summary.plan.installation
+        for shared in (live_folder(installation), fleet_key(installation, "")):
+            self._store.drop_drafts(shared)
+        for folder in self._output_folders:
+            self._store.open_other(folder).drop_drafts("", below=False)
+
+    def _note_jobs_and_files(self, task: TracedTask) -> None:
+        state = task.state
+        for index in state.calls:
+            key = state.computed_by.get(index) or (
+                None if index in state.outcomes else state.opened and state.opened["job"]
+            )
+            job = load_job(self._store, key) if key else None
+            if key and job and job.shared is not None:
+                self._renewed[key].append(index)
+            for url, (_, checksum) in state.evidence.get(index, {}).items():
+                if checksum and not url.startswith("gs://"):
+                    self._output_folders.add(posixpath.dirname(url))
+                    if job and job.shared_folders is not None and index in state.outcomes:
+                        self._published[url] = index
 
     def _entries(self, task: TracedTask) -> Iterator[Outcome]:
         state, summary = task.state, self.summary
         summary.counts.update(state.counts, preemptions=len(state.losses))
         summary.counts["reused"] += state.successes - len(state.computed_by)
         self._reusable.add(task)
+        self._note_jobs_and_files(task)
         self._digests.append(task.digest(final=True))
         summary.modules.update((state.job or summary.job).modules)
         if state.job and state.opened and state.opened["at"] > summary.newest:

@@ -12,6 +12,7 @@ from stagewise.engine.feed import Feed
 from stagewise_worker.formats import Job, Plan
 from stagewise_worker.journal import Cause
 from stagewise_worker.layout import AttemptRef
+from stagewise_worker.secret import Vault
 from stagewise_worker.stores.base import Store
 
 
@@ -41,6 +42,8 @@ class Launch:
     """Its worker has written `start`, so launching it again is of no use."""
     stopping: bool
     """Its journal is closed: remove whatever is left of it."""
+    vault: Vault | None = None
+    """Secrets that its worker must be handed in private."""
 
     @property
     def id(self) -> str:

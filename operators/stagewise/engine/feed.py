@@ -63,6 +63,11 @@ class Feed:
         """A process that has never been heard is timed from the first time that it is asked about."""
         return self._clock - self._process(process).heard > SILENCE_SECONDS
 
+    def excuse_silence(self) -> None:
+        """A store that could be listed may still have refused the workers' heartbeats."""
+        for process in list(self._processes.values()):
+            process.heard = self._clock
+
     def _process(self, name: str) -> _Process:
         return self._processes.get(name) or self._processes.setdefault(name, _Process(self._clock))
 
@@ -73,7 +78,7 @@ class Feed:
         return self._process(self._name(entry)).generations.get(entry.key) != entry.generation
 
     def _read(self, entry: Entry) -> dict[str, Any] | None:
-        return self._store.find_json(entry.key) if entry.key.endswith(".news") else None
+        return self._store.find_intact_json(entry.key) if entry.key.endswith(".news") else None
 
     def _index(self) -> None:
         everyone = self.all_news().values()

@@ -18,6 +18,7 @@ from stagewise.engine.task import Task
 from stagewise.engine.watcher import Watcher
 from stagewise.report.digest import TracedTask
 from stagewise.stores import StoreAddress
+from stagewise.vault import read_vault
 from stagewise_worker.describe import count_text
 from stagewise_worker.errors import ConfigError, NotFound, StoreError, StoreUnavailable
 from stagewise_worker.layout import PlanFolder
@@ -41,7 +42,7 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 @lru_cache(maxsize=16)
 def _shared_store(address: StoreAddress, period: int) -> Store:
     """Opened anew each period, so that an edited connection takes effect."""
-    return address.open()
+    return address.open().expect(0)
 
 
 class Follower:
@@ -110,7 +111,7 @@ class Follower:
     def _open(self) -> Task:
         task = TracedTask(self._store(), self._folder, self._index)
         if not task.open_try(self._try):
-            attempt, chunk = task.store.find_json(self._folder.log_cursor(self._index)) or (0, 0)
+            attempt, chunk = task.store.find_intact_json(self._folder.log_cursor(self._index)) or (0, 0)
             self._cursor = self._saved = attempt, chunk
         return task
 
@@ -118,6 +119,7 @@ class Follower:
         job, installation = task.state.job, task.plan.installation
         assert job is not None
         backend = backend_from_json(job.backend)
+        task.vault = read_vault(task.store, job.vault) if job.vault and not killed else None
         pursuit = Pursuit(task, backend.start_seconds, notify)
         pursuit.killed = killed
         key = self._address, installation, backend.driver_key(job)
@@ -162,7 +164,7 @@ class Follower:
                 log(f"Some output could not be read yet: {error}")
                 return
             # A chunk is logged whole, so that the cursor is exact whenever this is cancelled.
-            for line in chunk.decode().split("\n"):
+            for line in chunk.decode(errors="replace").split("\n"):
                 log(line)
             self._cursor = attempt, self._cursor[1] + 1
 

@@ -22,16 +22,14 @@ class Ledger:
         self._next_write = 0.0
 
     def read(self) -> Sheet:
-        sheet: Sheet = json.loads(self._fetch()[0])
-        return sheet
+        return self._fetch()[0]
 
     def update(self, change: Callable[[Sheet], None]) -> Sheet | None:
         """The sheet with `change` applied and stored; or None, if that must be asked again in a moment.
 
         A change may be applied twice, so it must say what should hold rather than what to add.
         """
-        before, generation = self._fetch()
-        sheet: Sheet = json.loads(before)
+        sheet, before, generation = self._fetch()
         change(sheet)
         after = to_json(sheet)
         if after == before:
@@ -53,8 +51,12 @@ class Ledger:
             time.sleep(self._store.pace / 2)
         return sheet
 
-    def _fetch(self) -> tuple[bytes, str | None]:
+    def _fetch(self) -> tuple[Sheet, bytes, str | None]:
         try:
-            return self._store.read(self._key)
+            data, generation = self._store.read(self._key)
         except NotFound:
-            return self._empty, None
+            return json.loads(self._empty), self._empty, None
+        try:
+            return json.loads(data), data, generation
+        except ValueError:  # It says only what holds now, and the watchers will enter that again.
+            return json.loads(self._empty), b"", generation

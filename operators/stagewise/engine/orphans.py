@@ -9,7 +9,7 @@ from stagewise.engine import slots, steps
 from stagewise.engine.feed import Feed
 from stagewise.engine.ledger import Sheet
 from stagewise.engine.task import Task
-from stagewise_worker.errors import NotFound
+from stagewise_worker.errors import Damaged, NotFound
 from stagewise_worker.journal import Cause
 from stagewise_worker.layout import PlanFolder
 from stagewise_worker.stores.base import Store
@@ -41,10 +41,11 @@ class Orphans:
             try:
                 if id not in self._tasks:
                     self._tasks[id] = Task(self._store, PlanFolder(plan["folder"]), slot["task"])
-            except NotFound:
-                self.freed.add(id)
-                continue
-            if _is_over(self._tasks[id], slot["number"], self._feed_of(plan["installation"]), now - first):
+                if _is_over(
+                    self._tasks[id], slot["number"], self._feed_of(plan["installation"]), now - first
+                ):
+                    self.freed.add(id)
+            except (NotFound, Damaged):
                 self.freed.add(id)
 
 

@@ -90,6 +90,7 @@ class Pursuit:
             attempt.want["barren_losses"],
             started=attempt.start is not None,
             stopping=attempt.close is not None,
+            vault=self.task.vault,
         )
 
     def see(self, launch: Launch, sighting: Sighting) -> None:

@@ -9,6 +9,9 @@ from typing import Any
 from stagewise_worker.formats import Job, Outcome, Ref
 from stagewise_worker.journal import Cause, Record
 
+Evidence = dict[str, tuple[str | None, str | None]]
+"""By URL, the version that a call saw or left there, and its checksum if the call published it."""
+
 
 @dataclass
 class Attempt:
@@ -47,6 +50,8 @@ class TaskState:
         self.outcomes: dict[int, Any] = dict(self.given)
         self.computed_by: dict[int, str] = {}
         """With `keep_values`, the job of each outcome that was not given."""
+        self.evidence: dict[int, Evidence] = {}
+        """With `keep_values`, by call."""
         self.checkpoints: dict[int, Ref] = {}
         self.opened: Record | None = None
         self.ended: Record | None = None
@@ -130,10 +135,18 @@ class TaskState:
             self.outcomes = {index: outcome for index, outcome in self.given.items() if _is_passed(outcome)}
         if record["recompute"] or record["new_code"]:
             self.checkpoints = {}
+        if record["clear"]:
+            kept = self.outcomes.keys() | self.checkpoints.keys()
+            self.evidence = {index: found for index, found in self.evidence.items() if index in kept}
 
     def _data(self, attempt: Attempt, record: Record) -> None:
         for index, ref in record.get("checkpoints", ()):
             self.checkpoints[index] = ref
+        for index, url, version, checksum in record.get("evidence", ()) if self.keep_values else ():
+            found = self.evidence.setdefault(index, {})
+            # A resumed call has seen what its earlier attempts saw too.
+            if checksum or url not in found:
+                found[url] = version, checksum
         for index, outcome, *_ in record.get("outcomes", ()):
             self.outcomes[index] = outcome if self.keep_values else None
             if self.keep_values:

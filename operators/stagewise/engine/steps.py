@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagewise.engine.state import CallHistory, TaskState
+from stagewise_worker.blobs import checksum_in
 from stagewise_worker.describe import count_text, shorten
 from stagewise_worker.formats import Job, tolerated_calls
 from stagewise_worker.journal import Cause, Record
@@ -57,8 +58,17 @@ def opening(state: TaskState, airflow: Try, job: Job) -> Record:
         "job": kept["job"],
         "clear": clear,
         "recompute": clear and state.last_verdict == SUCCESS,
-        "new_code": clear and state.job is not None and state.job.fingerprint != job.fingerprint,
+        "new_code": clear and state.job is not None and not _may_resume(state.job, job),
     }
+
+
+def _may_resume(before: Job, now: Job) -> bool:
+    """Whether a checkpoint of one job is good for the other."""
+    same = all(getattr(before, name) == getattr(now, name) for name in ("fingerprint", "env", "environment"))
+    checksums = [
+        job.shared and {name: checksum_in(ref) for name, ref in job.shared.items()} for job in (before, now)
+    ]
+    return same and checksums[0] == checksums[1] and not now.runs_in.unknown
 
 
 def next_record(state: TaskState, standing: Standing, calls: int, now: float) -> Record | None:

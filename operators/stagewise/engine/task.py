@@ -8,9 +8,11 @@ from functools import lru_cache
 
 from stagewise.engine import steps
 from stagewise.engine.state import TaskState
+from stagewise_worker.errors import Damaged
 from stagewise_worker.formats import Job, Plan
 from stagewise_worker.journal import Cause, Journal, Record
 from stagewise_worker.layout import AttemptRef, PlanFolder
+from stagewise_worker.secret import Vault
 from stagewise_worker.stores.base import Store
 
 # Neither document ever changes, and every task of a stage needs both.
@@ -26,6 +28,8 @@ class Task:
         self.plan: Plan = load_plan(store, folder.plan)
         given = store.get_json(folder.given(index)) if index in self.plan.given else []
         self.state = TaskState(self.plan.calls_of(index), dict(given), keep_values)
+        self.vault: Vault | None = None
+        """Its job's secrets, once a trigger has decrypted them."""
         self._journal = Journal(store, folder, index, uuid.uuid4().hex[:12])
 
     @property
@@ -40,8 +44,11 @@ class Task:
         while record := self._journal.next():
             try:
                 self._apply(record)
-            except BaseException:
+            except BaseException as error:
                 self._journal.position -= 1
+                if isinstance(error, (KeyError, TypeError, ValueError)):
+                    key = self.folder.record(self.index, self.position)
+                    raise Damaged(f"{self.store.url}/{key}", repr(error)) from error
                 raise
             yield record
 

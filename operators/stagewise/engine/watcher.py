@@ -182,6 +182,8 @@ class Watcher:
     def _suffer(self, source: object, pursuits: list[Pursuit], error: Exception) -> None:
         """Wait out a passing fault. Any other ends the try; running calls go on, and their outcomes count."""
         lasted = time.monotonic() - self._faults.setdefault(source, time.monotonic())
+        if isinstance(error, StoreUnavailable):
+            self._feed.excuse_silence()
         if not isinstance(error, StoreError) and pursuits:
             _log.error("A fault in stagewise's watcher.", exc_info=error)
         for pursuit in pursuits:

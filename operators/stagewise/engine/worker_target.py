@@ -22,7 +22,7 @@ class WorkerTarget:
 
 
 def read_target(store: Store, folder: PlanFolder) -> WorkerTarget | None:
-    found = store.find_json(folder.target)
+    found = store.find_intact_json(folder.target)
     return WorkerTarget(**found) if found else None
 
 

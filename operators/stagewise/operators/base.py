@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +12,12 @@ from airflow.sdk import BaseOperator
 from stagewise.declaration import Declaration
 from stagewise.exceptions import StageFailed
 from stagewise_worker.errors import StagewiseError, StoreUnavailable
+from stagewise_worker.layout import PlanFolder, is_plan_of
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+
+    from stagewise.stores import StoreAddress
 
 PLAN_KEY = "plan"
 
@@ -29,12 +33,37 @@ class StageOperator(BaseOperator):
 
     def find_plan(self, context: Context) -> dict[str, Any]:
         """The `store`, `folder` and `job` that `plan` pushed."""
-        found: dict[str, Any] | None = context["ti"].xcom_pull(task_ids=f"{self.stage_id}.plan", key=PLAN_KEY)
+        found = context["ti"].xcom_pull(task_ids=f"{self.stage_id}.plan", key=PLAN_KEY)
         if not found:
             raise StageFailed(
                 f"{self.stage_id}.plan has not run to its end in this run. Clear it, with its downstream."
             )
-        return found
+        with self.failing_for_good():
+            address = self.own_store(found, "plan", "job", r"/job/\w+", context)
+        return {**found, "store": address.to_json()}
+
+    def own_store(
+        self, handle: Any, task: str, field: str, ending: str, context: Mapping[str, Any]
+    ) -> StoreAddress:
+        """Refuse an XCom whose `field` is not a key, with that ending, in a plan of this stage and run."""
+        from stagewise import settings
+        from stagewise.operators import handles
+
+        key = str(handle.get(field)) if isinstance(handle, dict) else ""
+        folder, run_id = PlanFolder.holding(key).path, context["dag_run"].run_id
+        is_own = is_plan_of(folder, settings.installation(), self.dag_id, run_id, self.stage_id)
+        is_own = (
+            is_own
+            and handle.get("folder", folder) == folder
+            and bool(re.fullmatch(ending, key[len(folder) :]))
+        )
+        backend = handles.find_backend(self.stage.options.get("on"), self, context)
+        return handles.own_store(handle, backend, f"{self.stage_id}.{task}", is_own)
+
+    def peers(self) -> list[Any]:
+        """The functions and arguments of all the DAG's stages."""
+        stages = {task.stage: None for task in self.dag.tasks if isinstance(task, StageOperator)}
+        return [(each.target.function, each.shared, each.columns, each.dicts) for each in stages]
 
     @contextmanager
     def failing_for_good(self) -> Iterator[None]:

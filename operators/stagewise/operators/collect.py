@@ -31,7 +31,7 @@ class CollectOperator(StageOperator):
         found = self.find_plan(context)
         address, folder = StoreAddress.from_json(found["store"]), PlanFolder(found["folder"])
         with self.failing_for_good():
-            store = address.open()
+            store = address.reopen()
             collection = Collection(store, folder)
             summary = collection.summary
             for line in [summary.headline(), *summary.failures(tracebacks=True)]:
@@ -43,12 +43,20 @@ class CollectOperator(StageOperator):
             accepted = summary.counts["failed"] <= tolerated
             self._release(store, folder, summary, accepted)
             if accepted:
-                return make_handle(address, collection.publish())
+                handle = make_handle(address, collection.publish())
+                self._settle_arrivals(context)
+                return handle
         verdict = f"{count_text(summary.counts['failed'], 'call')} failed, and {self.stage_id} tolerates {tolerated:,}."
         self.reported(
             StageFailed(f"{verdict} Mend the cause and clear the red tasks: finished calls are kept.")
         )
         raise StageFailed("\n".join([verdict, *summary.failures(tracebacks=False)]))
+
+    def _settle_arrivals(self, context: Context) -> None:
+        """Now, since the run may be deleted before the next one looks at it."""
+        for task in self.get_flat_relatives(upstream=True):
+            if hasattr(task, "note_success"):
+                task.note_success(context)
 
     def _release(self, store: Store, folder: PlanFolder, summary: Summary, accepted: bool) -> None:
         from stagewise.backends.registry import backend_from_json

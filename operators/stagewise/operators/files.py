@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from airflow.sdk import BaseOperator
 
@@ -14,6 +14,7 @@ from stagewise import checks, options, settings
 from stagewise.airflow_compat import PlainXComArg
 from stagewise.arrivals import list_record, listed_files
 from stagewise.exceptions import StageFailed
+from stagewise.operators import handles
 from stagewise.operators.plan import PlanOperator
 from stagewise.stores import StoreAddress
 from stagewise_worker.data.listing import describe_no_match, list_url, matching
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from stagewise.backends.base import Backend
-    from stagewise_worker.stores.base import Entry
+    from stagewise_worker.stores.base import Entry, Store
 
 HANDLE_KEY = "files"
 _NAMES_LOGGED = 5
@@ -34,11 +35,15 @@ _NAMES_LOGGED = 5
 
 class FilesOutput(PlainXComArg):
     def resolve(self, context: Mapping[str, Any]) -> list[File] | None:
-        handle = context["ti"].xcom_pull(task_ids=self.operator.task_id, key=HANDLE_KEY, map_indexes=-1)
+        source = cast("FileSource", self.operator)
+        handle = context["ti"].xcom_pull(task_ids=source.task_id, key=HANDLE_KEY, map_indexes=-1)
         if handle is None:
             return None
-        store = StoreAddress.from_json(handle["store"]).open()
-        return [File.pinned(file.key, file, store) for file in listed_files(store.get_json(handle["list"]))]
+        key = str(handle.get("list")) if isinstance(handle, dict) else ""
+        is_own = source.is_own_list(key, context["dag_run"].run_id)
+        store = handles.own_store(handle, source.find_backend(context), source.task_id, is_own).reopen()
+        handles.mark_downloads(context)
+        return [File.pinned(file.key, file, store) for file in source.read_list(store, key, context)]
 
 
 class FileSource(BaseOperator):
@@ -56,16 +61,27 @@ class FileSource(BaseOperator):
     def output(self) -> FilesOutput:
         return FilesOutput(self)
 
-    def store_address(self, context: Context) -> StoreAddress:
+    def find_backend(self, context: Mapping[str, Any]) -> Backend:
         """That of `on`, or else of the nearest stage downstream. Its connection also reads the files."""
-        if context["ti"].map_index not in (None, -1):
-            raise ConfigError("It cannot be mapped. Give it the folder above, and a pattern.")
         on = self.on or self._downstream_choice()
         if hasattr(on, "iter_references"):
             raise ConfigError("Its stage's back end comes from another task. Give it an on= of its own.")
-        if isinstance(on, str):
-            on = str(self.render_template(on, context) or "").strip()
-        return settings.find_backend(None if on == "None" else on, self.executor).store_address()
+        return handles.find_backend(on, self, context)
+
+    def open_store(self, context: Context) -> tuple[StoreAddress, Store]:
+        if context["ti"].map_index not in (None, -1):
+            raise ConfigError("It cannot be mapped. Give it the folder above, and a pattern.")
+        backend = self.find_backend(context)
+        return backend.store_address(), settings.open_store(backend)
+
+    def is_own_list(self, key: str, run_id: str) -> bool:
+        return key.rpartition("/")[0] == self._lists_folder(run_id)
+
+    def read_list(self, store: Store, key: str, context: Mapping[str, Any]) -> list[Entry]:
+        return listed_files(store.get_json(key))
+
+    def _lists_folder(self, run_id: str) -> str:
+        return f"{run_data_folder(settings.installation(), self.dag_id, run_id)}files"
 
     def hand_on(self, context: Context, address: StoreAddress, key: str, files: Sequence[Entry]) -> Any:
         """Publish the list stored at `key`, and give the task's return value."""
@@ -101,8 +117,7 @@ class FilesOperator(FileSource):
 
     def execute(self, context: Context) -> Any:
         with self.failing_for_good():
-            address = self.store_address(context)
-            store = address.open()
+            address, store = self.open_store(context)
             listing = list_url(str(self.url), store.open_other)
             found = [
                 replace(file, key=listing.url_of(file)) for file in matching(listing.files, self.pattern)
@@ -110,6 +125,6 @@ class FilesOperator(FileSource):
             if not found:
                 self.log.warning("%s", describe_no_match(listing, self.pattern))
             run_id = context["dag_run"].run_id
-            key = f"{run_data_folder(settings.installation(), self.dag_id, run_id)}files/{uuid.uuid4().hex}"
+            key = f"{self._lists_folder(run_id)}/{uuid.uuid4().hex}"
             store.put(key, list_record(run_id, found))
         return self.hand_on(context, address, key, found)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stagewise import airflow_compat
+from stagewise import airflow_compat, options, settings
+from stagewise.backends.base import Backend
 from stagewise.elastic import Elastic
 from stagewise.operators.base import PLAN_KEY, StageOperator
 from stagewise.operators.scale import ask_workers
 from stagewise_worker.describe import count_text, preview_arguments
-from stagewise_worker.errors import ConfigError, NotFound
+from stagewise_worker.errors import ConfigError, NotFound, StoreUnavailable
 from stagewise_worker.layout import PlanFolder
 from stagewise_worker.parameters import Parameters
 
@@ -19,34 +20,48 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from stagewise.planning.calls import Calls
+    from stagewise.planning.sealing import Sealer
     from stagewise_worker.formats import Plan
     from stagewise_worker.stores.base import Store
 
 _NAME_LENGTH = 100
 
 
+def _describe_choice(on: Any) -> str:
+    if isinstance(on, Backend):
+        return f"store {on.store or ''}"
+    return "any" if options.is_deferred("on", on) else f"connection {on or settings.DEFAULT_CONNECTION}"
+
+
 class PlanOperator(StageOperator):
     custom_operator_name = "@stage plan"
+    template_fields = ("planned_on",)
 
-    def execute(self, context: Context) -> list[list[Any]]:
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.planned_on = _describe_choice(self.stage.options.get("on"))
+        """For `replay`, which reads it from the serialised DAG, and so need not trust an XCom."""
+
+    def execute(self, context: Context, event: Any = None) -> list[list[Any]]:
         from stagewise.engine.worker_target import write_target
         from stagewise.operators.resolver import Resolver
         from stagewise.planning.plan import write_plan
 
+        self._await_past(context)
         with self.failing_for_good():
             self._refuse_stock_mapping()
             resolver = Resolver(self, context)
             recipe, run = resolver.recipe(), resolver.run()
             shared, calls = resolver.shared(), resolver.calls()
             address = recipe.backend.store_address()
-            store = address.open()
+            store = settings.open_store(recipe.backend, afresh=context["ti"].max_tries != self.retries)
             workers = self._first_target(context, len(calls))
             for name in store.folders(run.plans_folder)[-1:]:
                 self._discard(store, PlanFolder(run.plans_folder + name))
             folder, plan, job = write_plan(store, run, recipe, shared, calls)
             if workers is not None:
                 write_target(store, folder, workers, final=airflow_compat.in_dags_test())
-            names = [self._task_name(plan, task, calls, shared) for task in range(plan.tasks)]
+            names = [self._task_name(plan, task, calls, shared, recipe.sealer) for task in range(plan.tasks)]
         self.log.info(
             "Planned %s in %s for %s at most, on %s, with code %s. Its data is in %s/%s.",
             *(
@@ -64,12 +79,25 @@ class PlanOperator(StageOperator):
             self.log.info("%s of them will be reused from earlier runs.", f"{plan.reused:,}")
         taken = {name: value for name, value in run.values.items() if name in plan.shared}
         if common := {**airflow_compat.without_secrets(taken), **shared}:
-            self.log.info("Every call gets %s.", preview_arguments(common, airflow_compat.masked))
+            self.log.info("Every call gets %s.", preview_arguments(common))
         context["ti"].xcom_push(
             PLAN_KEY,
-            {"store": address.to_json(), "folder": folder.path, "job": plan.job, "clears": run.clears},
+            {"store": address.to_json(), "folder": folder.path, "job": plan.job, "clears": run.life.clears},
         )
         return [[task, name] for task, name in enumerate(names)]
+
+    def _await_past(self, context: Context) -> None:
+        """Airflow has only seen that the previous run planned this stage."""
+        from stagewise.triggers import PastTrigger
+
+        if not (self.depends_on_past and (run_id := airflow_compat.previous_run(context))):
+            return
+        tasks = [self.dag.get_task(f"{self.stage_id}.collect")]
+        tasks += tasks[0].downstream_list if self.stage.options.get("wait_for_downstream") else ()
+        ids = sorted({f"{t.stage_id}.collect" if isinstance(t, PlanOperator) else t.task_id for t in tasks})
+        if not airflow_compat.have_passed(self.dag_id, run_id, ids):
+            self.log.info("Waiting for %s to succeed in the previous run, %s.", ", ".join(ids), run_id)
+            self.defer(trigger=PastTrigger(self.dag_id, run_id, ids), method_name="execute")
 
     def _first_target(self, context: Context, calls: int) -> int | None:
         workers = self.stage.options.get("workers")
@@ -87,7 +115,9 @@ class PlanOperator(StageOperator):
                 "or put a task between them that returns list(results)."
             )
 
-    def _task_name(self, plan: Plan, task: int, calls: Calls, shared: Mapping[str, Any]) -> str:
+    def _task_name(
+        self, plan: Plan, task: int, calls: Calls, shared: Mapping[str, Any], sealer: Sealer
+    ) -> str:
         own, call_name = plan.calls_of(task), self.stage.options.get("call_name")
         if not own:
             return "no calls"
@@ -96,7 +126,11 @@ class PlanOperator(StageOperator):
             try:
                 name = str(
                     call_name(
-                        **{n: value for n, value in arguments.items() if wanted.open or n in wanted.names}
+                        **{
+                            n: sealer.hidden(value, n)
+                            for n, value in arguments.items()
+                            if wanted.open or n in wanted.names
+                        }
                     )
                 )
             except Exception as error:
@@ -104,7 +138,7 @@ class PlanOperator(StageOperator):
                 name = calls.label(own[0])
         else:
             name = calls.label(own[0]) if len(own) == 1 else ""
-        name = airflow_compat.masked(name)
+        name = sealer.mask(name)
         name = name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 3] + "..."
         # Postgres holds neither a NUL nor half a surrogate pair.
         name = "".join(character if character.isprintable() else " " for character in name)
@@ -120,6 +154,11 @@ class PlanOperator(StageOperator):
             finished = Collection(store, folder).summary.counts["ok"]
         except NotFound:
             return  # That `plan` did not get to its end, or its data has been cleaned away.
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            self.log.warning("Starting afresh. The plan %s cannot be read: %s", folder.id, error)
+            return
         self.log.info(
             "Starting afresh. This discards %s of the plan %s.",
             count_text(finished, "finished call"),

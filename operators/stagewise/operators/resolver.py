@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import json
 from datetime import datetime, timezone
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+from airflow.sdk import Variable
+from airflow.sdk.exceptions import AirflowSkipException
 
-from stagewise import airflow_compat, options, settings
-from stagewise.planning.calls import Calls, Listed, Product, Single, Zipped
+from stagewise import airflow_compat, nested, options, settings
+from stagewise.lives import Life
+from stagewise.operators import handles
+from stagewise.planning.calls import DERIVED, Calls, Chained, Listed, Mapped, Product, Single, Skipped, Zipped
 from stagewise.planning.job import Recipe
 from stagewise.planning.modules import DagFolder
 from stagewise.planning.plan import Run
+from stagewise.planning.sealing import Sealer, names_a_secret
+from stagewise.target import check_mappable
 from stagewise_worker.data.references import Cached, File
+from stagewise_worker.describe import mask_previews_with
 from stagewise_worker.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -28,21 +35,29 @@ class Resolver:
         self._operator = operator
         self._stage = operator.stage
         self._context = context
+        self._sealer = Sealer()
+        self._knows_variables = False
+        mask_previews_with(self._sealer.mask)
 
     def recipe(self) -> Recipe:
-        given = dict(self._stage.options)
+        stage, given = self._stage, dict(self._stage.options)
+        backend = handles.find_backend(given.pop("on", None), self._operator, self._context)
         for name in options.TEMPLATED:
             if options.is_deferred(name, given.get(name)):
                 given[name] = self._resolved(given[name], template=name)
                 if isinstance(given[name], str) and given[name].strip() in ("", "None"):
                     del given[name]
-        checked = options.checked("Once its templates are rendered", given)
         return Recipe(
-            self._stage.target,
-            checked,
-            settings.find_backend(checked.get("on"), self._operator.executor),
-            DagFolder(airflow_compat.code_roots(self._context)),
+            stage.target,
+            options.checked("Once its templates are rendered", given),
+            backend,
+            DagFolder(airflow_compat.code_roots(self._context), self._context["dag"].fileloc),
             airflow_compat.bundle_version(self._context),
+            self._sealer,
+            stage.shared,
+            stage.columns if stage.dicts is None else stage.dicts,
+            self._operator.peers,
+            airflow_compat.log_levels(),
         )
 
     def shared(self) -> dict[str, Any]:
@@ -51,7 +66,7 @@ class Resolver:
     def calls(self) -> Calls:
         if self._stage.columns is not None:
             return Product({name: self._column(column) for name, column in self._stage.columns.items()})
-        return Single() if self._stage.dicts is None else Listed(self._resolved(self._stage.dicts))
+        return Single() if self._stage.dicts is None else Listed(self._column(self._stage.dicts))
 
     def run(self) -> Run:
         run, operator = self._context["dag_run"], self._operator
@@ -73,7 +88,7 @@ class Resolver:
             values,
             owner=operator.dag_id if operator.owner == settings.default_owner() else operator.owner,
             backfill=run.run_type == "backfill",
-            clears=run.clear_number or 0,
+            life=Life.of(self._context),
             upstream=frozenset(
                 id.removesuffix(".plan") for id in operator.get_flat_relative_ids(upstream=True)
             ),
@@ -87,24 +102,51 @@ class Resolver:
 
     def _column(self, column: Any) -> Any:
         if zipped := airflow_compat.zipped_parts(column):
-            sides = [self._column(side) for side in zipped[0]]
-            return Zipped(sides, zipped[1])
-        return self._resolved(column)
+            return Zipped([self._items(side) for side in zipped[0]], zipped[1])
+        if isinstance(column, airflow_compat.ConcatXComArg):
+            return Chained([self._items(part) for part in column.args])
+        if isinstance(column, airflow_compat.MapXComArg):
+            return Mapped(self._items(column.arg), lambda item: _changed(item, column.callables))
+        if not hasattr(type(column), "iter_references"):
+            return self._resolved(column)
+        if type(column) is airflow_compat.PlainXComArg:
+            self._learn_variables()
+        return airflow_compat.resolve(column, self._context)
+
+    def _items(self, output: Any) -> Any:
+        if not isinstance(items := self._column(output), DERIVED):
+            check_mappable(f"zip(), map() or concat() on {output}", items)
+        return items
+
+    def _learn_variables(self) -> None:
+        """A task's output may hold a secret Variable, which this process masks only once it has read it."""
+        if not self._knows_variables:
+            self._knows_variables = True
+            for name in filter(names_a_secret, Variable.keys()):
+                Variable.get(name, None)
 
     def _resolved(self, value: Any, template: str | None = None) -> Any:
         """With `template`, the name that it goes by, strings are rendered. What holds neither is left as it is."""
-        kind = type(value)
-        if hasattr(kind, "iter_references"):
-            return airflow_compat.resolve(value, self._context)
-        if kind in (Cached, File):
-            return value if value.version else self._reference(value)
-        if kind is str and template and ("{{" in value or "{%" in value):
-            return self._rendered(value, template)
-        if kind in (list, tuple, set):
-            return kind(self._resolved(item, template) for item in value)
-        if kind is dict:
-            return {key: self._resolved(item, template) for key, item in value.items()}
-        return value
+
+        def resolve(leaf: Any, keys: object) -> Any:
+            if hasattr(type(leaf), "iter_references"):
+                return self._whole(leaf)
+            if type(leaf) in (Cached, File):
+                return leaf if leaf.version else self._reference(leaf)
+            return (
+                self._rendered(leaf, template)
+                if template and type(leaf) is str and options.is_template(leaf)
+                else leaf
+            )
+
+        return nested.changed(value, resolve)
+
+    def _whole(self, output: Any) -> Any:
+        value = self._column(output)
+        try:
+            return [value[index] for index in range(len(value))] if isinstance(value, DERIVED) else value
+        except Skipped as skip:
+            raise AirflowSkipException(str(skip)) from None
 
     def _reference(self, declared: Cached | File) -> Cached | File:
         """Its URL may be a template, or a task's output: text, or a `File`."""
@@ -120,17 +162,19 @@ class Resolver:
             raise ConfigError(
                 f"The template in {name} failed: {error}. For literal braces, write {{% raw %}}...{{% endraw %}}."
             ) from error
-        if airflow_compat.would_mask(str(rendered)):
-            self._operator.log.warning(
-                "The template in %s gives a value that Airflow treats as secret, and it will be written to the "
-                'store. Pass Secret("NAME") instead.',
-                name,
-            )
+        self._sealer.note_template(text, rendered)
         return rendered
 
     @cached_property
     def _jinja(self) -> jinja2.Environment:
         return self._operator.get_template_env()
+
+
+def _changed(item: Any, changes: Any) -> Any:
+    try:
+        return reduce(lambda value, change: change(value), changes, item)
+    except AirflowSkipException as skip:
+        raise Skipped(str(skip)) from None
 
 
 def _plain(moment: datetime | None) -> datetime | None:

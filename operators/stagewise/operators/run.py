@@ -49,15 +49,15 @@ class RunOperator(StageOperator):
         from stagewise.engine.worker_target import read_target
         from stagewise.operators.resolver import Resolver
         from stagewise.operators.scale import refresh_target
-        from stagewise.planning.job import renew_job
+        from stagewise.planning.renewal import renew_job
         from stagewise.stores import StoreAddress
         from stagewise_worker.layout import PlanFolder
 
         with self.failing_for_good():
-            recipe, address = Resolver(self, context).recipe(), StoreAddress.from_json(plan["store"])
-            store, folder = address.open(), PlanFolder(plan["folder"])
-            job = renew_job(store, folder, plan["job"], recipe)
-        if recipe.draft().elastic:
+            resolver, folder = Resolver(self, context), PlanFolder(plan["folder"])
+            recipe, store = resolver.recipe(), StoreAddress.from_json(plan["store"]).reopen()
+            job = renew_job(store, folder, resolver.run(), recipe, resolver.shared())
+        if recipe.draft.elastic:
             ti = context["ti"]
             scale = airflow_compat.task_state(ti.dag_id, ti.run_id, f"{self.stage_id}.scale", -1)
             if scale in airflow_compat.ENDED or read_target(store, folder) is None:

@@ -70,7 +70,7 @@ class ScaleOperator(StageOperator):
         over = airflow_compat.stage_work_is_over(ti.dag_id, ti.run_id, self.stage_id)
         try:
             plan = self.find_plan(context)
-            store, folder = StoreAddress.from_json(plan["store"]).open(), PlanFolder(plan["folder"])
+            store, folder = StoreAddress.from_json(plan["store"]).reopen(), PlanFolder(plan["folder"])
             if not over:
                 refresh_target(self, context, store, folder, final=False)
             elif last := read_target(store, folder):

@@ -8,21 +8,24 @@ import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from stagewise.lives import Life
 from stagewise.planning.calls import Calls
 from stagewise.planning.encoder import Encoder
+from stagewise.planning.fingerprint import Unstable, fingerprint
 from stagewise.planning.job import Recipe, store_job
 from stagewise.planning.pins import Pins
 from stagewise.planning.reuse import Keys
-from stagewise.target import RUN_VALUES
+from stagewise.target import Target
+from stagewise_worker.data.keeping import claim_destination
 from stagewise_worker.errors import CannotCall, ConfigError, StoreUnavailable
 from stagewise_worker.formats import OFFERED, Job, Outcome, Plan, removal_error
-from stagewise_worker.layout import PlanFolder, runs_folder, stage_path
-from stagewise_worker.parameters import Parameters
+from stagewise_worker.layout import PlanFolder, digest, runs_folder, stage_path
+from stagewise_worker.parameters import RUN_VALUES
 from stagewise_worker.stores.base import Store, to_json
 
 MAX_TASKS = 1000
@@ -44,8 +47,7 @@ class Run:
     backfill: bool = False
     max_calls: int = 1_000_000
     max_map_length: int = 1024
-    clears: int = 0
-    """How often any of its tasks were cleared."""
+    life: Life = field(default_factory=Life)
     upstream: frozenset[str] = frozenset()
     """The stages that this one follows."""
     max_tries: int = 0
@@ -79,22 +81,22 @@ def write_plan(
             f"It has {len(calls):,} calls, over the limit of {run.max_calls:,}. Give each call more to do, "
             "or raise [stagewise] max_calls."
         )
-    draft = recipe.draft()
+    draft = recipe.draft
     workers = recipe.backend.most_at_once(draft)
     size = batch_size(
         len(calls), recipe.options.get("batch_size"), workers, bool(draft.gpus), run.max_map_length
     )
     folder = PlanFolder(f"{run.plans_folder}{time.time_ns()}-{uuid.uuid4().hex[:16]}")
-    recipe.folder.mark_by_value()
+    recipe.prepare()
     with tempfile.TemporaryDirectory(prefix="stagewise-") as scratch:
         pins = Pins(store, folder, run)
-        keys = None if draft.reuse is None else Keys()
-        encoder = Encoder(store, folder, Path(scratch), pins, keys)
-        everyone = {**_run_values(recipe, run), **shared}
-        refs = {name: encoder.encode(value, f"The argument {name!r}") for name, value in everyone.items()}
-        given, datasets = _write_inputs(
-            encoder, folder, calls, size, _NameCheck(recipe.target.parameters, shared)
-        )
+        keys = None if draft.reuse is None else Keys(ordered=recipe.target.parameters.open)
+        encoder = Encoder(store, folder, Path(scratch), pins, recipe, keys)
+        everyone = shared_arguments(recipe, run, shared)
+        refs = {
+            name: encoder.encode(value, f"The argument {name!r}", name) for name, value in everyone.items()
+        }
+        given, datasets = _write_inputs(encoder, folder, calls, size, _NameCheck(recipe.target, shared, run))
     job_key, job = store_job(store, folder, recipe, encoder.needs, preflight=len(calls) > 0)
     plan = Plan(
         run.installation,
@@ -115,9 +117,10 @@ def write_plan(
         notes=pins.notes[:_NOTES],
         owner=run.owner,
         backfill=run.backfill,
+        written_inputs=written_inputs(recipe),
     )
     if encoder.keys:
-        plan = _with_reuse(store, plan, job, encoder.keys, given)
+        plan = _with_reuse(store, folder, plan, job, encoder.keys, given)
     plan = replace(plan, given=_write_given(store, folder, given, size))
     store.create(folder.plan, plan.to_bytes())
     for upstream in map(PlanFolder, plan.needs):
@@ -128,17 +131,21 @@ def write_plan(
     return folder, plan, job
 
 
-def _with_reuse(store: Store, plan: Plan, job: Job, keys: Keys, given: dict[int, Outcome]) -> Plan:
+def _with_reuse(
+    store: Store, folder: PlanFolder, plan: Plan, job: Job, keys: Keys, given: dict[int, Outcome]
+) -> Plan:
     """Adds the reusable outcomes to `given`."""
-    reusable, homes = keys.reusable(store, plan.installation, job, plan.shared)
-    given.update(reusable)
+    found = keys.reusable(store, plan.installation, job, plan.shared)
+    given.update(found.outcomes)
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        list(pool.map(lambda published: claim_destination(store, folder, *published), found.published))
     shared_key, offered_keys = keys.of_shared(plan.shared)
     return replace(
         plan,
         shared_key=shared_key,
         offered_keys=offered_keys,
-        reused=len(reusable),
-        reuses=sorted(homes),
+        reused=len(found.outcomes),
+        reuses=sorted(found.homes),
         warnings=keys.warnings,
     )
 
@@ -152,15 +159,29 @@ def _write_given(store: Store, folder: PlanFolder, given: dict[int, Outcome], si
     return sorted(by_task)
 
 
-def _run_values(recipe: Recipe, run: Run) -> dict[str, Any]:
+def shared_arguments(recipe: Recipe, run: Run, shared: Mapping[str, Any]) -> dict[str, Any]:
+    """With the run's values that the stage takes."""
     if recipe.target.reference:
-        return {OFFERED + name: run.values.get(name) for name in RUN_VALUES}
-    return {name: run.values.get(name) for name in RUN_VALUES if name in recipe.target.parameters.names}
+        return {**{OFFERED + name: run.values.get(name) for name in RUN_VALUES}, **shared}
+    return {**{name: run.values.get(name) for name in recipe.target.parameters.run_values}, **shared}
+
+
+def written_inputs(recipe: Recipe) -> list[str]:
+    """Hashes of the DAG file, and of the lists in it that the stage is mapped over; too short to give either away."""
+    try:
+        lists = fingerprint(
+            recipe.inputs, lambda obj: "output" if hasattr(type(obj), "iter_references") else obj
+        )
+    except Unstable:
+        lists = ""
+    return [digest(recipe.folder.dag_source(), 8), lists[:8]]
 
 
 class _NameCheck:
-    def __init__(self, parameters: Parameters, shared: Mapping[str, Any]) -> None:
-        self._parameters = parameters
+    def __init__(self, target: Target, shared: Mapping[str, Any], run: Run) -> None:
+        self._parameters = target.parameters
+        taken = target.parameters.run_values if target.command else ()
+        self._undated = [name for name in taken if run.values.get(name) is None and name not in shared]
         self._shared = shared
         self._good: set[tuple[str, ...]] = set()
 
@@ -168,6 +189,11 @@ class _NameCheck:
         if names not in self._good:
             if twice := [name for name in names if name in self._shared]:
                 raise ConfigError(f"Call {index} gives {twice[0]!r}, and so does partial(). Give it once.")
+            if missing := [name for name in self._undated if name not in names]:
+                raise ConfigError(
+                    f"Its command has {{{missing[0]}}}, and this run has no date. Trigger the run with a logical "
+                    f"date, or give .partial({missing[0]}=...)."
+                )
             try:
                 self._parameters.check([*names, *self._shared], RUN_VALUES)
             except CannotCall as error:
@@ -184,8 +210,9 @@ def _write_inputs(
     rows = enumerate(calls.rows(encoder))
     pending: deque[Future[None]] = deque()
     with ThreadPoolExecutor(_WRITERS) as pool:
-        for task in range(max(1, -(-len(calls) // size))):
-            batch = list(islice(rows, size))
+        for task in count():
+            if not (batch := list(islice(rows, size))) and task:
+                break
             for index, (arguments, failure) in batch:
                 if failure:
                     given[index] = {"passed": failure}

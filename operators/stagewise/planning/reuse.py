@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import base64
-import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from stagewise.engine.reuse import group_folder, look_up
+from stagewise.engine.reuse import Found, group_folder, look_up
 from stagewise.planning.fingerprint import Unstable, fingerprint
-from stagewise_worker.formats import OFFERED, Job, Outcome, Ref
+from stagewise_worker.blobs import checksum_in
+from stagewise_worker.formats import OFFERED, Job, Ref
 from stagewise_worker.layout import digest
-from stagewise_worker.results import Results, parts_of
+from stagewise_worker.results import Results, StoredFailure, parts_of
 from stagewise_worker.stores.base import Store, to_json
 from stagewise_worker.values import Stored
 
@@ -24,17 +23,18 @@ _SAME_BYTES_EVERY_TIME = (type(None), bool, int, float, str, bytes)
 class Keys:
     """A stored value's key is its checksum, so it need not be read. A value in hand gets a steadier one."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, ordered: bool) -> None:
+        """The order of a call's arguments counts if it is `ordered`, as it does for `**kwargs`."""
+        self._arranged: Callable[[Any], Any] = list if ordered else sorted
         self._by_checksum: dict[str, str | None] = {}
         self._repeats: Counter[str | None] = Counter()
         self.warnings: list[str] = []
         self.calls: list[str | None] = []
 
-    def note(self, ref: Ref, value: Any, what: str, substitutes: Mapping[int, Any]) -> None:
-        """`substitutes` are, by id, the objects in the value that were stored as something else."""
+    def note(self, ref: Ref, value: Any, what: str, meaning: Callable[[Any], Any]) -> None:
         if type(value) in _SAME_BYTES_EVERY_TIME:
             return
-        hashed = partial(fingerprint, value, lambda obj: _meaning(substitutes.get(id(obj), obj)))
+        hashed = partial(fingerprint, value, meaning)
         try:
             key: str | None = hashed()
             # Such a value would only ever miss. Trying the first few twice is enough to say so.
@@ -45,10 +45,10 @@ class Keys:
             self.warnings = self.warnings or [
                 f"{what} has no stable key ({error}), so its calls are not reused."
             ]
-        self._by_checksum[_checksum(ref)] = key
+        self._by_checksum[checksum_in(ref)] = key
 
     def of(self, arguments: Mapping[str, Ref]) -> str | None:
-        checksums = {name: _checksum(ref) for name, ref in sorted(arguments.items())}
+        checksums = {name: checksum_in(ref) for name, ref in self._arranged(arguments.items())}
         keys = {name: self._by_checksum.get(checksum, checksum) for name, checksum in checksums.items()}
         return None if None in keys.values() else digest(to_json(keys), 32)
 
@@ -63,54 +63,33 @@ class Keys:
         offered = {n[1:]: self.of({n: ref}) or "" for n, ref in shared.items() if n.startswith(OFFERED)}
         return self.of({n: ref for n, ref in shared.items() if not n.startswith(OFFERED)}), offered
 
-    def reusable(
-        self, store: Store, installation: str, job: Job, shared: Mapping[str, Ref]
-    ) -> tuple[dict[int, Outcome], set[str]]:
-        """Outcomes by call, and the plans that they live in."""
+    def reusable(self, store: Store, installation: str, job: Job, shared: Mapping[str, Ref]) -> Found:
         shared_key, offered = self.of_shared(shared)
-        self.warnings += _doubts(job)
-        if shared_key is None:
-            return {}, set()
-        found, homes = look_up(
-            store, group_folder(installation, job, shared_key), set(filter(None, self.calls)), offered
-        )
-        return {index: found[key] for index, key in enumerate(self.calls) if key in found}, homes
+        if not job.stable:
+            self.warnings.append(
+                "The function uses a value or a folder that has no stable key, so nothing is reused."
+            )
+        if shared_key is None or not job.stable:
+            return Found()
+        wanted = {key: index for index, key in enumerate(self.calls) if key}
+        return look_up(store, group_folder(installation, job, shared_key), wanted, offered)
 
 
-def _doubts(job: Job) -> list[str]:
-    image = job.image or job.backend.get("image")
-    doubts = []
-    if image and not re.search(r"@sha256:[0-9a-f]{64}$", image):
-        doubts.append(
-            f"reuse cannot see what the image {image} holds, and a tag can be moved. "
-            'Name it by its digest (@sha256:...), or change reuse="..." whenever you push it.'
-        )
-    if not job.stable:
-        doubts.append("The function uses a value that has no stable key, so nothing is reused.")
-    return doubts
-
-
-def _checksum(ref: Ref) -> str:
-    return digest(base64.b64decode(ref)) if isinstance(ref, str) else str(ref[3])
-
-
-def _meaning(obj: Any) -> Any:
+def meaning_of(obj: Any) -> Any:
     """References stand for their contents, wherever those happen to be stored."""
     if isinstance(obj, Stored):
-        return "stored", _checksum(obj.ref)
-    if not isinstance(obj, Results):
+        return "stored", checksum_in(obj.ref)
+    if not isinstance(obj, (Results, StoredFailure)):
         return obj
-    outcomes, indexes = parts_of(obj)
-    shared = {
-        name: _checksum(ref) for name, ref in outcomes.plan.shared.items() if not name.startswith(OFFERED)
-    }
+    outcomes, indexes = parts_of(obj) if isinstance(obj, Results) else (obj.outcomes, [obj.index])
     entries = []
     for index in indexes:
-        entry, arguments = (
+        entry, refs = (
             outcomes.entry(index),
-            {n: _checksum(r) for n, r in outcomes.own_arguments(index).items()},
+            {**outcomes.shared_arguments(index), **outcomes.own_arguments(index)},
         )
+        arguments = {name: checksum_in(ref) for name, ref in refs.items()}
         entries.append(
-            digest(to_json([entry if isinstance(entry, dict) else _checksum(entry), arguments]), 32)
+            digest(to_json([entry if isinstance(entry, dict) else checksum_in(entry), arguments]), 32)
         )
-    return "results", shared, entries
+    return type(obj).__name__, entries

@@ -149,7 +149,7 @@ class TracedTask(Task):
 
 def read_digest(store: Store, folder: PlanFolder, index: int) -> Digest:
     """One task's digest as of now."""
-    stored: Digest | None = store.find_json(f"{digests_folder(folder)}{index}")
+    stored: Digest | None = store.find_intact_json(f"{digests_folder(folder)}{index}")
     if stored and store.stat(folder.record(index, stored["position"])) is None:
         return stored
     task = TracedTask(store, folder, index)

@@ -70,7 +70,7 @@ class StageReader:
     def _work(self, refresh: Future[None], idle_since: float | None) -> None:
         try:
             store = open_store(self._address)
-            stored = None if idle_since is None else store.find_json(report_key(self._folder))
+            stored = None if idle_since is None else store.find_intact_json(report_key(self._folder))
             self._stored = stored if stored and stored["at"] >= idle_since else None
             if self._stored:
                 self._known, self._digests, self._signs, self._followed = None, {}, {}, {}
@@ -115,7 +115,7 @@ class StageReader:
     def _read_task(self, store: Store, task: int, sign: dict[str, Any]) -> None:
         digest = None
         if sign["digest"] and not sign["slots"]:
-            digest = store.find_json(f"{digests_folder(self._folder)}{task}")
+            digest = store.find_intact_json(f"{digests_folder(self._folder)}{task}")
         if digest and _is_current(digest, sign["tally"]):
             self._followed.pop(task, None)
         else:

@@ -12,6 +12,7 @@ from stagewise_plugin.commands._shared import command
 
 @command
 def replay(arguments: Namespace) -> None:
+    from stagewise_plugin.places import require_own_place
     from stagewise_plugin.replay import replay_call
     from stagewise_plugin.runs import find_run
     from stagewise_worker.errors import NotFound
@@ -21,6 +22,7 @@ def replay(arguments: Namespace) -> None:
         raise NotFound(f"The run has no stage {arguments.stage!r}. It has {', '.join(stages) or 'none'}.")
     if not (place := stages[arguments.stage].place):
         raise NotFound(f"The stage {arguments.stage} has not been planned in this run, so it has no calls.")
+    require_own_place(arguments.dag_id, arguments.run_id, arguments.stage, *place)
     if not replay_call(place[0].open(), place[1], arguments.index, debug=arguments.pdb):
         sys.exit(1)
 

@@ -1,4 +1,4 @@
-"""A machine's cache of datasets, shared by every thread, process and pod that is given its folder."""
+"""A machine's cache of datasets, shared by one user's threads, processes and pods that are given its folder."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Callable
 
 from stagewise_worker.data.copies import Copy
-from stagewise_worker.data.disk import Lock, locked_folder, make_folder, write_shared
+from stagewise_worker.data.disk import PRIVATE_FOLDER, Lock, locked_folder, make_private_folder, write_whole
 from stagewise_worker.data.filling import Filling
 from stagewise_worker.data.listing import Listing, OpenStore
 from stagewise_worker.data.room import Room
@@ -29,6 +29,8 @@ class Lease:
     """The file or folder, under its own base name."""
     hit: bool
     """The copy was complete, or another lease completed it."""
+    unchanged: Callable[[], bool]
+    """Whether nothing has written to the copy since it was lent. Modes do not stop root."""
     bytes_fetched: int = 0
     repaired: bool = False
     """A call had changed the copy, and it was put right."""
@@ -45,7 +47,7 @@ class Cache:
     ) -> None:
         """`keep_free` is the share of the disk that a fetch must leave free. Nothing is touched yet."""
         self.folder = Path(folder).absolute()
-        self._copies = self.folder / "v1"
+        self._copies = self.folder / f"user-{os.getuid()}"
         self._room = Room(self._copies, size_limit, keep_free)
         self._streams = streams
 
@@ -75,14 +77,19 @@ class Cache:
         with ExitStack() as locks:
             with full_disk_explained(self.folder):
                 fill = self._enter(copy, locks)
-                if _await_turn(copy, fill, tell):
+                fetched, repaired, contents = 0, False, _await_turn(copy, fill, tell)
+                if not (hit := contents is not None):
                     try:
-                        lease = self._fill(copy, load_listing(), open_store, tell)
+                        repaired = copy.seal.exists()
+                        fetched = self._fill(copy, load_listing(), open_store, tell)
+                        contents = copy.intact()
                     finally:
                         fill.release()
-                else:
-                    lease = Lease(copy.tree / copy.about().name, hit=True)
-            yield lease
+
+            def unchanged() -> bool:
+                return contents is not None and copy.contents() == contents
+
+            yield Lease(copy.tree / copy.about().name, hit, unchanged, fetched, repaired)
 
     def held(self) -> list[str]:
         """The ids of the complete copies, most recently used first. Cheap enough for a heartbeat."""
@@ -91,11 +98,10 @@ class Cache:
     def _enter(self, copy: Copy, locks: ExitStack) -> Lock:
         """Mark a copy as in use, and give its `fill` lock, not yet taken."""
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with locked_folder(self.folder):
-                make_folder(self._copies)
+            self.folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+            make_private_folder(self._copies)
             with locked_folder(self._copies):
-                make_folder(copy.folder)
+                copy.folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
                 locks.enter_context(closing(copy.lock("use"))).take(shared=True)
                 fill = locks.enter_context(closing(copy.lock("fill")))
         except OSError as error:
@@ -107,34 +113,31 @@ class Cache:
         locks.callback(copy.mark_used)
         return fill
 
-    def _fill(self, copy: Copy, listing: Listing, open_store: OpenStore, tell: Progress) -> Lease:
+    def _fill(self, copy: Copy, listing: Listing, open_store: OpenStore, tell: Progress) -> int:
         if version_id(listing) != copy.folder.name:
             raise StoreError(f"The stored listing of {listing.url} is not version {copy.folder.name}.")
         check_names(listing)
 
         def publish(done: int, total: int) -> None:
-            write_shared(copy.folder / "progress", f"{done} {total}".encode())
+            write_whole(copy.folder / "progress", f"{done} {total}".encode())
             tell(done, total)
 
-        was_complete = copy.seal.exists()
-        fetched = Filling(copy, listing, self._room, open_store, self._streams).run(publish)
-        return Lease(copy.tree / copy.about().name, False, fetched, was_complete)
+        return Filling(copy, listing, self._room, open_store, self._streams).run(publish)
 
 
-def _await_turn(copy: Copy, fill: Lock, tell: Progress) -> bool:
-    """True with `fill` taken if the copy needs work, or False once it is good."""
-    if copy.is_intact():
-        return False
+def _await_turn(copy: Copy, fill: Lock, tell: Progress) -> bytes | None:
+    """None with `fill` taken if the copy needs work, or its `contents` once it is good."""
+    if contents := copy.intact():
+        return contents
     while not fill.take(wait=False):
         tell(*_progress_of(copy))
         time.sleep(_POLL)
         # Waiters check side by side, rather than one after another under the lock.
-        if copy.is_intact():
-            return False
-    if copy.is_intact():
+        if contents := copy.intact():
+            return contents
+    if contents := copy.intact():
         fill.release()
-        return False
-    return True
+    return contents
 
 
 def _progress_of(copy: Copy) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from stagewise_worker.data.disk import Lock, open_shared, walk, write_shared
+from stagewise_worker.data.disk import Lock, walk, write_whole
 from stagewise_worker.stores.base import to_json
 
 
@@ -55,7 +55,7 @@ class Copy:
             return About("", "", 0)
 
     def describe(self, about: About) -> None:
-        write_shared(self.folder / "about", to_json(about))
+        write_whole(self.folder / "about", to_json(about))
 
     def records(self) -> dict[str, Record]:
         found = {}
@@ -66,25 +66,40 @@ class Copy:
                     found[record.name] = record
         return found
 
-    def is_intact(self) -> bool:
-        """Whether the tree is complete, and nothing in it has changed since."""
+    def intact(self) -> bytes | None:
+        """The tree's `contents`, if it is complete and nothing in it has changed since."""
         try:
             sealed = self.seal.read_bytes()
-            found = fingerprint((name, signature(status)) for name, status in walk(self.tree))
+            signatures, contents = self._survey()
         except OSError:
-            return False
-        return sealed == found and bool(self.about().name)
+            return None
+        return contents if sealed == signatures and self.about().name else None
+
+    def contents(self) -> bytes | None:
+        """Changes if a file is written, added or removed, even for a moment; but not with a new link or mode."""
+        try:
+            return self._survey()[1]
+        except OSError:
+            return None
+
+    def _survey(self) -> tuple[bytes, bytes]:
+        signatures, contents = 0, self.tree.stat().st_mtime_ns
+        for name, status in walk(self.tree):
+            weight = _weight(name)
+            signatures += weight * signature(status)
+            contents += weight * hash((status.st_mtime_ns, status.st_size, status.st_ino))
+        return b"%x" % signatures, b"%x" % contents
 
     def lock(self, name: str) -> Lock:
         """Call with the cache locked."""
-        return Lock(open_shared(self.folder / name, os.O_RDWR))
+        return Lock(os.open(self.folder / name, os.O_RDWR | os.O_CREAT, 0o600))
 
     def is_locked(self, name: str) -> bool:
         with closing(self.lock(name)) as lock:
             return not lock.take(wait=False)
 
     def mark_used(self) -> None:
-        # Not the file's own time, which is coarse, and which only its owner may set.
+        # Not the file's own time, which is coarse.
         with suppress(OSError), (self.folder / "use").open("r+b") as file:
             file.write(time.time_ns().to_bytes(8, "big"))
 
@@ -107,5 +122,8 @@ def signature(status: os.stat_result) -> int:
 
 def fingerprint(signatures: Iterable[tuple[str, int]]) -> bytes:
     """The same in any order. Quick hashes are enough for accidents, and every call waits for this."""
-    terms = (zlib.crc32(name.encode("utf-8", "surrogatepass")) * signed for name, signed in signatures)
-    return b"%x" % sum(terms)
+    return b"%x" % sum(_weight(name) * signed for name, signed in signatures)
+
+
+def _weight(name: str) -> int:
+    return zlib.crc32(name.encode("utf-8", "surrogatepass"))

@@ -1,4 +1,4 @@
-"""Files, folders and locks that processes of any user can share."""
+"""The files, folders and locks of a cache."""
 
 from __future__ import annotations
 
@@ -6,47 +6,47 @@ import fcntl
 import os
 import shutil
 import stat
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-SHARED_FOLDER = 0o777
-"""Whoever comes next must be able to repair or evict a copy, and only its owner could change the mode."""
+PRIVATE_FOLDER = 0o700
 
 
-def make_folder(path: Path) -> None:
-    """The caller holds a lock on its parent. The folder never exists with the umask's mode."""
-    if not path.is_dir():
-        draft = _draft_of(path)
-        draft.mkdir()
-        draft.chmod(SHARED_FOLDER)
-        draft.rename(path)
+def make_private_folder(path: Path) -> None:
+    """Other users may be able to write beside it, so one that is there already must be our own."""
+    path.mkdir(PRIVATE_FOLDER, exist_ok=True)
+    status = path.lstat()
+    ours = status.st_uid == os.getuid() or status.st_uid == _owner_of_new_files(path.parent)
+    if not (ours and stat.S_ISDIR(status.st_mode)):
+        raise PermissionError(0, f"{path} belongs to another user")
+    if status.st_mode & 0o777 != PRIVATE_FOLDER:
+        path.chmod(PRIVATE_FOLDER)
 
 
-def open_shared(path: Path, flags: int) -> int:
-    """Open a file, making it for all users if need be. The caller holds a lock that covers its making."""
-    if not path.exists():
-        write_shared(path, b"")
-    return os.open(path, flags)
+def _owner_of_new_files(folder: Path) -> int:
+    """A network volume may give our files to another id."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.fstat(file.fileno()).st_uid
 
 
-def write_shared(path: Path, data: bytes | Iterable[bytes]) -> None:
-    draft = _draft_of(path)
+def write_whole(path: Path, data: bytes | Iterable[bytes]) -> None:
+    draft = path.with_name(f".draft-{uuid.uuid4().hex}")
     with draft.open("wb") as file:
         file.writelines([data] if isinstance(data, bytes) else data)
-    draft.chmod(0o666)
     draft.replace(path)
 
 
 def remove(path: Path) -> None:
-    """Delete a file or a tree without following links, even where a call has taken our rights to it."""
+    """Delete a file or a tree without following links, even where its folders are read-only."""
     with suppress(FileNotFoundError):
         if not stat.S_ISDIR(path.lstat().st_mode):
             path.unlink()
             return
         with suppress(PermissionError):
-            path.chmod(SHARED_FOLDER)
+            path.chmod(PRIVATE_FOLDER)
         for child in list(path.iterdir()):
             remove(child)
         path.rmdir()
@@ -110,7 +110,3 @@ def locked_folder(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.close()
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".draft-{uuid.uuid4().hex}")

@@ -6,14 +6,13 @@ import os
 import stat
 import threading
 import time
-import uuid
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 from stagewise_worker.data.checksums import Checksum
 from stagewise_worker.data.copies import About, Copy, Record, fingerprint, signature
-from stagewise_worker.data.disk import SHARED_FOLDER, make_folder, open_shared, remove, walk, write_shared
+from stagewise_worker.data.disk import PRIVATE_FOLDER, remove, walk, write_whole
 from stagewise_worker.data.errors import CacheBusy, NoRoom
 from stagewise_worker.data.listing import Listing, OpenStore, parents
 from stagewise_worker.data.room import Room
@@ -21,7 +20,7 @@ from stagewise_worker.data.transfer import Progress, Transfer
 from stagewise_worker.data.versions import is_plain_name
 from stagewise_worker.stores.base import Entry, to_json
 
-_READ_ONLY = 0o444
+_READ_ONLY, _READ_ONLY_FOLDER = 0o400, 0o500
 
 
 class Filling:
@@ -48,10 +47,10 @@ class Filling:
         copy, transfer, total = self._copy, self._transfer, self._listing.size
         self._reserve(max(total, copy.about().size))
         remove(copy.seal)
-        make_folder(copy.drafts)
+        copy.drafts.mkdir(PRIVATE_FOLDER, exist_ok=True)
         self._find_donors()
-        self._prepare_tree()
-        with open(open_shared(copy.records_file, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as self._log:
+        self._tidy_tree()
+        with copy.records_file.open("ab", buffering=0) as self._log:
             transfer.run(
                 self._complete,
                 self._files,
@@ -92,32 +91,23 @@ class Filling:
 
     def _salvage(self, evicted: Copy) -> None:
         """Take unchanged files from an older version that must go, so that both need not fit at once."""
-        make_folder(self._copy.drafts)
+        self._copy.drafts.mkdir(PRIVATE_FOLDER, exist_ok=True)
         for record in self._shared_with(evicted):
             with suppress(OSError):
+                (evicted.tree / record.name).parent.chmod(PRIVATE_FOLDER)
                 (evicted.tree / record.name).rename(self._salvaged(record.name))
                 self._records.setdefault(record.name, record)
 
     def _salvaged(self, name: str) -> Path:
         return self._transfer.draft_of(self._files[name]).with_suffix(".salvaged")
 
-    def _prepare_tree(self) -> None:
-        try:
-            self._tidy_tree()
-        except PermissionError:
-            # Another user's call left something that we may not remove, so start a tree beside it.
-            spoiled = self._copy.tree.rename(self._copy.folder / f"spoiled-{uuid.uuid4().hex}")
-            self._donors.update({name: (spoiled, record) for name, record in self._records.items()})
-            self._tidy_tree()
-
     def _tidy_tree(self) -> None:
         tree = self._copy.tree
         for folder in (tree, *(tree / name for name in sorted(self._folders))):
             if folder.is_symlink() or not folder.is_dir():
                 remove(folder)
-                make_folder(folder)
-            elif folder.stat().st_mode & 0o777 != SHARED_FOLDER:
-                folder.chmod(SHARED_FOLDER)
+                folder.mkdir()
+            folder.chmod(PRIVATE_FOLDER)
         strays = [
             name
             for name, status in walk(tree)
@@ -190,23 +180,10 @@ class Filling:
 
     def _place(self, name: str, draft: Path, checksum: str) -> None:
         path = self._copy.tree / name
-        if stat.S_IMODE(draft.stat().st_mode) != _READ_ONLY:
-            draft = self._made_read_only(draft)
+        draft.chmod(_READ_ONLY)
         draft.replace(path)
         status = path.lstat()
         self._record(Record(name, _origin(self._files[name]), checksum, status.st_size, signature(status)))
-
-    def _made_read_only(self, draft: Path) -> Path:
-        try:
-            draft.chmod(_READ_ONLY)
-        except PermissionError:
-            # Another user began this draft, and only a file's owner may change its mode.
-            theirs, draft = draft, draft.with_suffix(".own")
-            with theirs.open("rb") as source:
-                self._transfer.write(draft, self._transfer.blocks(source.read), Checksum())
-            theirs.unlink()
-            draft.chmod(_READ_ONLY)
-        return draft
 
     def _record(self, record: Record) -> None:
         self._records[record.name] = record
@@ -215,15 +192,15 @@ class Filling:
     def _seal(self) -> None:
         """The seal comes from the records, not the tree, so a change made meanwhile is still caught."""
         copy, records = self._copy, [self._records[name] for name in self._files]
-        for leftover in (copy.drafts, *copy.folder.glob("spoiled-*")):
-            with suppress(PermissionError):
-                remove(leftover)
+        remove(copy.drafts)
+        for name in ("", *self._folders):
+            (copy.tree / name).chmod(_READ_ONLY_FOLDER)
         copy.describe(About(self._listing.url, self._name, sum(record.size for record in records)))
-        write_shared(copy.records_file, map(_line, records))
+        write_whole(copy.records_file, map(_line, records))
         _outwait_file_clock(copy.records_file)
-        folders = ((name, SHARED_FOLDER) for name in self._folders)
+        folders = ((name, _READ_ONLY_FOLDER) for name in self._folders)
         files = ((record.name, record.signature) for record in records)
-        write_shared(copy.seal, fingerprint(chain(folders, files)))
+        write_whole(copy.seal, fingerprint(chain(folders, files)))
 
 
 def _line(record: Record) -> bytes:
@@ -232,7 +209,7 @@ def _line(record: Record) -> bytes:
 
 
 def _origin(file: Entry) -> str:
-    return f"{file.md5 or file.generation}{' gzip' if file.encoded else ''}"
+    return f"{file.md5 or (file.generation, file.changed)}{' gzip' if file.encoded else ''}"
 
 
 def _looks_like(path: Path, record: Record) -> bool:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
 import posixpath
+from dataclasses import replace
 from pathlib import Path
 
 from stagewise_worker.data.listing import OpenStore, locate
 from stagewise_worker.data.references import File
-from stagewise_worker.errors import ConfigError, StoreError
-from stagewise_worker.stores.base import Store
+from stagewise_worker.errors import ConfigError, NotFound, StoreError
+from stagewise_worker.layout import PlanFolder
+from stagewise_worker.stores.base import Entry, Store, to_json
 
 
 def file_to_keep(path: str | os.PathLike[str]) -> Path:
@@ -22,22 +25,56 @@ def file_to_keep(path: str | os.PathLike[str]) -> Path:
 
 
 def keep_in_store(path: Path, store: Store, key: str) -> File:
-    return _put(path, store, key, in_store=True)
+    # Nothing overwrites it there, and a backup that links to it must not make it look changed.
+    return File.pinned(posixpath.join(store.url, key), replace(_put(path, store, key), changed=None), key=key)
+
+
+def destination(path: Path, to: str) -> str:
+    """`to` is the file's new URL, or that of its folder if it ends with a slash."""
+    root, key = locate(to + path.name if to.endswith("/") else to)
+    if not root.startswith("gs://") and Path(root, key).is_dir():
+        raise ConfigError(f"{Path(root, key)} is a folder. To keep a file in it, end `to` with a slash.")
+    return posixpath.join(root, key or path.name)
 
 
 def publish(path: Path, to: str, open_store: OpenStore) -> File:
-    """`to` is the file's new URL, or that of its folder if it ends with a slash."""
-    root, key = locate(to + path.name if to.endswith("/") else to)
-    if not key:
-        key = path.name
-    if not root.startswith("gs://") and Path(root, key).is_dir():
-        raise ConfigError(f"{Path(root, key)} is a folder. To keep a file in it, end `to` with a slash.")
-    return _put(path, open_store(root), key, in_store=False)
+    url = destination(path, to)
+    root, key = locate(url)
+    return File.pinned(url, _put(path, open_store(root), key))
 
 
-def _put(path: Path, store: Store, key: str, *, in_store: bool) -> File:
+def claim_destination(store: Store, plan: PlanFolder, call: int, url: str, checksum: str) -> None:
+    """Refuse if another call of this run has written something else there."""
+    key, claim = plan.publication(url), {"plan": plan.path, "call": call, "checksum": checksum}
+    generation = None
+    while store.replace(key, to_json(claim), generation) is None:
+        try:
+            data, generation = store.read(key)
+            held = json.loads(data)
+        except NotFound:
+            generation = None
+            continue
+        except ValueError:
+            continue
+        holder = PlanFolder(held["plan"])
+        is_other = (holder, held["call"]) != (plan, call) and _is_latest(store, holder)
+        if is_other and held["checksum"] != checksum:
+            stage = "this stage" if holder == plan else f"the stage in {holder.stage.rpartition('/')[2]}"
+            raise ConfigError(
+                f"Call {held['call']} of {stage} has already kept a different file at {url}. Give each call a "
+                "name of its own there, such as one with current().index in it."
+            )
+        if is_other or held == claim:
+            return
+
+
+def _is_latest(store: Store, plan: PlanFolder) -> bool:
+    return store.folders(plan.stage + "/")[-1:] == [plan.path.rpartition("/")[2]]
+
+
+def _put(path: Path, store: Store, key: str) -> Entry:
     store.put(key, path)
-    url, entry = posixpath.join(store.url, key), store.stat(key)
+    entry = store.stat(key)
     if entry is None:
-        raise StoreError(f"{url} was deleted as soon as it was written.")
-    return File.pinned(url, entry, key=key if in_store else None)
+        raise StoreError(f"{posixpath.join(store.url, key)} was deleted as soon as it was written.")
+    return entry

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -95,9 +96,10 @@ class File(Reference):
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
         """Fetch the file into `folder`, under its own name, and give its path."""
+        from stagewise_worker.data.downloads import place
         from stagewise_worker.data.transfer import download
 
-        return download(self.listing(), Path(folder), self._access())[0]
+        return download(self.listing(), Path(folder), self._access(), place=partial(place, self.url))[0]
 
     def listing(self, access: OpenStore | None = None) -> Listing:
         if self.version:

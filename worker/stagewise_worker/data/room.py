@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
@@ -80,8 +79,7 @@ class Room:
 
     def _empty_bin(self) -> None:
         for path in list(self._folder.glob(".*")):
-            with suppress(OSError):  # What another user's call left is removed when that user comes by.
-                remove(path)
+            remove(path)
 
 
 def _still_to_write(copy: Copy) -> int:

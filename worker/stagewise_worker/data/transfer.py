@@ -17,13 +17,14 @@ from pathlib import Path
 from typing import Callable, TypeVar
 
 from stagewise_worker.data.checksums import Checksum, expected_checksum
-from stagewise_worker.data.disk import disk_room, open_shared
+from stagewise_worker.data.disk import disk_room
 from stagewise_worker.data.errors import Cancelled, NoRoom, VersionGone
 from stagewise_worker.data.listing import Listing, OpenStore
 from stagewise_worker.data.versions import check_names
 from stagewise_worker.describe import size_text
 from stagewise_worker.errors import NotFound, StoreError, StoreUnavailable
 from stagewise_worker.stores.base import Entry
+from stagewise_worker.stores.directory import mode_for_copy
 
 STREAMS = 16
 TICK = 0.2
@@ -91,10 +92,8 @@ class Transfer:
         for _ in range(_TRIES):
             download = self._whole if file.size <= _SMALLEST_RANGE else self._in_ranges
             found = download(file, draft, Checksum(expected))
-            if expected is None:
-                # A file on a disk can be overwritten while it is open, and no checksum would tell.
-                with self._reading(file):
-                    self._store.open(self._prefix + file.key, length=0, generation=file.generation).close()
+            if expected != found:
+                self._require_unchanged(file)
             draft.with_suffix(".ranges").unlink(missing_ok=True)
             if expected in (None, found):
                 return self._unzip(file, draft, grow) if file.encoded else (draft, found)
@@ -103,6 +102,13 @@ class Transfer:
             f"{self._listing.url_of(file)} arrived corrupted {_TRIES} times: its checksum is {found}, "
             f"and the store says {expected}. Check this machine's disk and any proxy on the way."
         )
+
+    def _require_unchanged(self, file: Entry) -> None:
+        """A file on a disk can be overwritten while it is open, or so that its generation stays."""
+        with self._reading(file):
+            now = self._store.stat(self._prefix + file.key)
+            if now is None or now.generation != file.generation or file.changed not in (None, now.changed):
+                raise NotFound(file.key)
 
     def blocks(self, read: Callable[[int], bytes], length: float = float("inf")) -> Iterator[bytes]:
         """Read up to `length` bytes a block at a time, unless the transfer stops."""
@@ -222,6 +228,7 @@ def download(
     *,
     cancelled: IsCancelled = lambda: False,
     progress: Progress = lambda done, total: None,
+    place: Callable[[Path, Path], object] = os.replace,
 ) -> list[Path]:
     """Fetch a listing's files into a folder of the caller's own, with no cache. Each appears whole."""
     check_names(listing)
@@ -233,9 +240,11 @@ def download(
             f"{size_text(free)} free. Use a larger disk."
         )
 
-    def place(file: Entry) -> None:
+    def fetch(file: Entry) -> None:
         (folder / file.key).parent.mkdir(parents=True, exist_ok=True)
-        transfer.fetch(file)[0].replace(folder / file.key)
+        draft = transfer.fetch(file)[0]
+        draft.chmod(draft.stat().st_mode & _rights_at(listing.url_of(file)))
+        place(draft, folder / file.key)
 
     def tick() -> None:
         stop_if(cancelled, listing.url)
@@ -243,8 +252,21 @@ def download(
 
     with full_disk_explained(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".fetch-") as drafts:
         transfer = Transfer(listing, open_store, Path(drafts))
-        transfer.run(place, listing.files, tick)
+        transfer.run(fetch, listing.files, tick)
     return [folder / file.key for file in listing.files]
+
+
+def _rights_at(url: str) -> int:
+    """Who may read a source: for an object in a bucket, only whoever has fetched it."""
+    if url.startswith("gs://"):
+        return 0o600
+    source = Path(url).resolve()
+    rights = mode_for_copy(source)
+    for folder in source.parents:
+        mode = folder.stat().st_mode
+        if not mode & 0o001:
+            rights &= 0o660 if mode & 0o010 else 0o600
+    return rights
 
 
 def stop_if(cancelled: IsCancelled, what: str) -> None:
@@ -268,5 +290,5 @@ def _finished_ranges(draft: Path) -> set[str]:
         log.unlink(missing_ok=True)
         draft.unlink(missing_ok=True)
     for path in (draft, log):
-        os.close(open_shared(path, os.O_RDONLY))
+        path.touch()
     return set(log.read_text(errors="replace").split())

@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from stagewise_worker.data.listing import Listing, OpenStore, list_url, parents
-from stagewise_worker.errors import ConfigError, StoreError
+from stagewise_worker.errors import ConfigError, StagewiseError, StoreError, StoreUnavailable
 from stagewise_worker.stores.base import Entry, to_json
 
 MAX_FILES = 1_000_000
@@ -35,8 +35,20 @@ def version_id(listing: Listing) -> str:
     """Equal for equal files at one URL, whoever pins them and whenever."""
     digest = hashlib.sha256(to_json([listing.url, listing.is_file]))
     for file in listing.files:
-        digest.update(to_json([file.key, file.generation, file.size, file.encoded]))
+        changed = [] if file.changed is None else [file.changed]
+        digest.update(to_json([file.key, file.generation, file.size, file.encoded, *changed]))
     return digest.hexdigest()[:20]
+
+
+def version_now(url: str, open_store: OpenStore) -> str | None:
+    """None if there is no file at the URL or below it, or none that can be listed."""
+    try:
+        listing = list_url(url, open_store, missing_ok=True)
+    except StoreUnavailable:
+        raise
+    except StagewiseError:
+        return None
+    return version_id(listing) if listing.files else None
 
 
 def listing_to_json(listing: Listing) -> dict[str, Any]:

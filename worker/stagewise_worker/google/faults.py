@@ -10,11 +10,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from stagewise_worker.errors import StagewiseError
+from stagewise_worker.stores.base import PATIENCE
 
 T = TypeVar("T")
-
-PATIENCE = 60.0
-"""Seconds for which a passing fault is retried."""
 
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_REASONS = {"rateLimitExceeded", "userRateLimitExceeded", "quotaExceeded"}

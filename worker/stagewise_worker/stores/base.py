@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stagewise_worker.errors import NotFound
+from stagewise_worker.errors import Damaged, NotFound
+
+PATIENCE = 60.0
+"""How many seconds one request waits out a passing fault."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Entry:
     """Kept with `Content-Encoding: gzip`. `size`, `md5` and reads all concern the compressed bytes."""
     crc32c: str | None = None
     """In hex. It is all that a composite object has."""
+    changed: int | None = None
+    """A file's ctime. It shows an overwrite that keeps the size and the time, but moves with a `chmod` too."""
 
 
 class Store(ABC):
@@ -85,6 +90,16 @@ class Store(ABC):
 
         return open_store(url)
 
+    def establish(self, *, private: bool) -> None:  # noqa: B027
+        """Make the store if it is a folder that is not there yet; a `private` one for this user alone."""
+
+    def expect(self, patience: float, *, rights_proven: bool = True) -> Store:
+        """Take it for an outage, from now on, if a folder is away, full or read-only, and never make it anew."""
+        return self
+
+    def drop_drafts(self, prefix: str, *, below: bool = True) -> None:  # noqa: B027
+        """Remove what killed writers have left in a folder, where a write takes more than one step."""
+
     def prune(self, prefix: str) -> None:  # noqa: B027
         """Remove the empty folders below one that nothing writes to any more, where folders are real."""
 
@@ -99,7 +114,18 @@ class Store(ABC):
             return None
 
     def get_json(self, key: str) -> Any:
-        return json.loads(self.get(key))
+        data = self.get(key)
+        try:
+            return json.loads(data)
+        except ValueError as error:
+            raise Damaged(f"{self.url}/{key}", error) from None
+
+    def find_intact_json(self, key: str) -> Any:
+        """As `find_json`, for an object that can be done without: a damaged one counts as none."""
+        try:
+            return self.find_json(key)
+        except Damaged:
+            return None
 
 
 def to_json(value: Any) -> bytes:

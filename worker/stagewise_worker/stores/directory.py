@@ -8,18 +8,23 @@ import io
 import os
 import shutil
 import stat
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from stagewise_worker.errors import NotFound, StoreError, StoreUnavailable
+from stagewise_worker.layout import ROOT
 from stagewise_worker.stores.base import Entry, Store
 
+T = TypeVar("T")
 _OWN_FILE = ".stagewise-"
 _LOCK = _OWN_FILE + "lock"
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT}
+_FULL = {errno.ENOSPC, errno.EDQUOT}
+_FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
 
 
 class DirectoryStore(Store):
@@ -27,11 +32,23 @@ class DirectoryStore(Store):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(os.path.expanduser(path))
+        self._expected = self._rights_proven = False
+        self._patience = 0.0
+
+    def establish(self, *, private: bool) -> None:
+        try:
+            os.makedirs(self.url, 0o700 if private else 0o777, exist_ok=True)
+            os.makedirs(self._path(ROOT), exist_ok=True)
+        except OSError as error:
+            raise self._fault("write", ROOT, error) from error
+
+    def expect(self, patience: float, *, rights_proven: bool = True) -> Store:
+        self._expected, self._patience, self._rights_proven = True, patience, rights_proven
+        return self
 
     def stat(self, key: str) -> Entry | None:
         try:
-            with self._explained("read", key):
-                status = os.stat(self._path(key))
+            status = self._do("read", key, lambda: os.stat(self._path(key)))
         except NotFound:
             return None
         return _entry(key, status) if stat.S_ISREG(status.st_mode) else None
@@ -39,61 +56,62 @@ class DirectoryStore(Store):
     def open(
         self, key: str, *, start: int = 0, length: int | None = None, generation: str | None = None
     ) -> BinaryIO:
-        with self._explained("read", key):
-            file = io.FileIO(self._path(key))
-            if generation not in (None, _generation(os.fstat(file.fileno()))):
-                file.close()
-                raise NotFound(f"Version {generation} of {self._path(key)} no longer exists.")
-            file.seek(start)
+        file = self._do("read", key, lambda: io.FileIO(self._path(key)))
+        if generation not in (None, _generation(os.fstat(file.fileno()))):
+            file.close()
+            raise NotFound(f"Version {generation} of {self._path(key)} no longer exists.")
+        file.seek(start)
         return io.BufferedReader(file if length is None else _Window(file, length))
 
     def read(self, key: str) -> tuple[bytes, str]:
-        with self._explained("read", key), io.FileIO(self._path(key)) as file:
-            return file.readall(), _generation(os.fstat(file.fileno()))
+        def read() -> tuple[bytes, str]:
+            with io.FileIO(self._path(key)) as file:
+                return file.readall(), _generation(os.fstat(file.fileno()))
+
+        return self._do("read", key, read)
 
     def put(self, key: str, data: bytes | Path) -> None:
-        with self._draft(key, data) as draft:
-            self._move_over(draft, key)
+        self._write(key, data, self._move_over)
 
     def create(self, key: str, data: bytes | Path) -> bool:
-        return self._create(key, data) is not None
+        return self._write(key, data, self._link) is not None
 
     def replace(self, key: str, data: bytes, generation: str | None) -> str | None:
-        if generation is None:
-            return self._create(key, data)
-        with self._draft(key, data) as draft, _locked(os.path.dirname(draft)):
-            current = self.stat(key)
-            if (current.generation if current else None) != generation:
-                return None
-            return self._move_over(draft, key)
+        def swap(draft: BinaryIO, key: str) -> str | None:
+            with _locked(os.path.dirname(draft.name)):
+                current = self.stat(key)
+                return self._move_over(draft, key) if current and current.generation == generation else None
+
+        return self._write(key, data, self._link if generation is None else swap)
 
     def delete(self, key: str) -> None:
-        with suppress(NotFound), self._explained("delete", key):
-            os.unlink(self._path(key))
+        with suppress(NotFound):
+            self._do("delete", key, lambda: os.unlink(self._path(key)))
 
     def entries(self, prefix: str) -> Iterator[Entry]:
         for child in self._children(prefix):
-            with self._explained("list", prefix + child.name):
-                is_folder = child.is_dir()
-            if is_folder:
-                yield from self.entries(f"{prefix}{child.name}/")
+            key = prefix + child.name
+            if self._do("list", key, child.is_dir):
+                yield from self.entries(f"{key}/")
             elif child.is_file():
-                with suppress(FileNotFoundError):
-                    yield _entry(prefix + child.name, child.stat())
+                with suppress(NotFound):
+                    yield _entry(key, self._do("list", key, child.stat))
 
     def folders(self, prefix: str) -> list[str]:
         return sorted(child.name for child in self._children(prefix) if child.is_dir())
 
-    def _create(self, key: str, data: bytes | Path) -> str | None:
-        with self._draft(key, data) as draft:
-            with suppress(FileExistsError):
-                os.link(draft, self._path(key))
-                return _generation(os.stat(draft))
-            # NFS reports a repeated request as a clash even though the first one worked.
-            status = os.stat(draft)
-            return _generation(status) if status.st_nlink > 1 else None
+    def drop_drafts(self, prefix: str, *, below: bool = True) -> None:
+        for folder, _, names in os.walk(self._path(prefix)):
+            for name in names:
+                if name.startswith(_OWN_FILE) and name != _LOCK:
+                    with suppress(OSError), open(os.path.join(folder, name), "rb") as draft:
+                        fcntl.flock(draft, fcntl.LOCK_SH | fcntl.LOCK_NB)  # A living writer holds it.
+                        os.unlink(draft.name)
+            if not below:
+                break
 
     def prune(self, prefix: str) -> None:
+        self.drop_drafts(prefix)
         for folder, _, _ in os.walk(self._path(prefix), topdown=False):
             with suppress(OSError):
                 os.unlink(os.path.join(folder, _LOCK))
@@ -101,9 +119,12 @@ class DirectoryStore(Store):
                 os.rmdir(folder)
 
     def _children(self, prefix: str) -> list[os.DirEntry[str]]:
-        try:
-            with self._explained("list", prefix), os.scandir(self._path(prefix)) as children:
+        def scan() -> list[os.DirEntry[str]]:
+            with os.scandir(self._path(prefix)) as children:
                 return [child for child in children if not child.name.startswith(_OWN_FILE)]
+
+        try:
+            return self._do("list", prefix, scan)
         except NotFound:
             return []
 
@@ -112,59 +133,110 @@ class DirectoryStore(Store):
             raise StoreError(f"The name {key!r} leads outside {self.url}.")
         return os.path.join(self.url, key)
 
-    def _move_over(self, draft: str, key: str) -> str:
+    def _link(self, draft: BinaryIO, key: str) -> str | None:
+        with suppress(FileExistsError):
+            os.link(draft.name, self._path(key))
+            return _generation(os.fstat(draft.fileno()))
+        # NFS reports a repeated request as a clash even though the first one worked.
+        status = os.fstat(draft.fileno())
+        return _generation(status) if status.st_nlink > 1 else None
+
+    def _move_over(self, draft: BinaryIO, key: str) -> str:
         previous = None
         with suppress(FileNotFoundError):
             previous = os.stat(self._path(key)).st_mtime_ns
-        if previous is not None and os.stat(draft).st_mtime_ns <= previous:
+        if previous is not None and os.fstat(draft.fileno()).st_mtime_ns <= previous:
             # File clocks are coarse and inodes are reused, so a generation could otherwise come back.
-            os.utime(draft, ns=(previous + 1000, previous + 1000))
-        generation = _generation(os.stat(draft))
-        os.replace(draft, self._path(key))
+            os.utime(draft.name, ns=(previous + 1000, previous + 1000))
+        generation = _generation(os.fstat(draft.fileno()))
+        os.replace(draft.name, self._path(key))
         return generation
 
-    @contextmanager
-    def _draft(self, key: str, data: bytes | Path) -> Iterator[str]:
-        """A complete copy of `data` beside its destination, so that no reader sees half of it."""
-        folder = os.path.dirname(self._path(key))
-        draft = os.path.join(folder, _OWN_FILE + uuid.uuid4().hex)
+    def _write(self, key: str, data: bytes | Path, finish: Callable[[BinaryIO, str], T]) -> T:
+        """`finish` puts a complete draft in its place, so that no reader sees half of it."""
         try:
-            os.makedirs(folder, exist_ok=True)
-            with open(draft, "wb") as file:
+            mode = 0o666 if isinstance(data, bytes) else mode_for_copy(data)
+        except OSError as error:
+            raise StoreError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+        def write() -> T:
+            with self._draft(key, mode) as draft:
                 if isinstance(data, bytes):
-                    file.write(data)
+                    draft.write(data)
                 else:
                     with data.open("rb") as source:
-                        shutil.copyfileobj(source, file, 1 << 20)
-                file.flush()
-                os.fsync(file.fileno())
-            yield draft
-        except OSError as error:
-            raise self._fault("write", key, error) from error
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
+                        shutil.copyfileobj(source, draft, 1 << 20)
+                draft.flush()
+                os.fsync(draft.fileno())
+                return finish(draft, key)
+
+        written = self._do("write", key, write)
+        self._rights_proven = True
+        return written
 
     @contextmanager
-    def _explained(self, action: str, key: str) -> Iterator[None]:
-        try:
-            yield
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise NotFound(f"{self._path(key)} does not exist.") from None
-        except OSError as error:
-            raise self._fault(action, key, error) from error
+    def _draft(self, key: str, mode: int) -> Iterator[BinaryIO]:
+        folder = os.path.dirname(self._path(key))
+        if not os.path.isdir(folder):
+            self._make_folders(key)
+        path = os.path.join(folder, _OWN_FILE + uuid.uuid4().hex)
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as draft:
+            try:
+                with suppress(OSError):  # A user's folder need not have locks.
+                    fcntl.flock(draft, fcntl.LOCK_EX)
+                yield draft
+            finally:
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _make_folders(self, key: str) -> None:
+        if not self._expected:
+            os.makedirs(os.path.dirname(self._path(key)), exist_ok=True)
+            return
+        # Never the top one: that would begin a second store where the first is only away.
+        parts = key.split("/")
+        for depth in range(2, len(parts)):
+            with suppress(FileExistsError):
+                os.mkdir(os.path.join(self.url, *parts[:depth]))
+
+    def _do(self, action: str, key: str, work: Callable[[], T]) -> T:
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                return work()
+            except OSError as error:
+                fault = self._fault(action, key, error)
+                if not isinstance(fault, StoreUnavailable) or time.monotonic() >= deadline:
+                    raise fault from (None if isinstance(fault, NotFound) else error)
+            time.sleep(0.5)
 
     def _fault(self, action: str, key: str, error: OSError) -> StoreError:
         cause = f"Cannot {action} {self._path(key)}: {error.strerror}."
-        if error.errno in _PASSING:
-            return StoreUnavailable(cause)
+        if isinstance(error, (FileNotFoundError, NotADirectoryError, IsADirectoryError)):
+            if self._expected and not os.path.isdir(self._path(ROOT)):
+                return StoreUnavailable(
+                    f"The store {self.url} is not there. Mount it again; or, if it was deleted for good, "
+                    f"run `mkdir -p {self._path(ROOT)}`."
+                )
+            if action != "write":
+                return NotFound(f"{self._path(key)} does not exist.")
         if error.errno == errno.ELOOP:
             return StoreError(f"{cause} Remove the link that leads back into itself.")
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return StoreError(f"{cause} Free some room on that disk.")
-        return StoreError(
-            f"{cause} Give this user the right to {action} {self.url}, or choose another folder."
-        )
+        if error.errno in _FULL:
+            cause += " Free some room on that disk."
+        elif error.errno in _FORBIDDEN or not (self._expected or error.errno in _PASSING):
+            cause += f" Give this user the right to {action} {self.url}, or choose another folder."
+        return (StoreUnavailable if self._may_pass(error) else StoreError)(cause)
+
+    def _may_pass(self, error: OSError) -> bool:
+        if error.errno in _FORBIDDEN:
+            return self._expected and self._rights_proven
+        return error.errno in _PASSING or (self._expected and error.errno != errno.ENAMETOOLONG)
+
+
+def mode_for_copy(source: Path) -> int:
+    """Rights that let nobody read a copy whom the source's own mode keeps out."""
+    return 0o600 | (source.stat().st_mode & 0o066)
 
 
 class _Window(io.RawIOBase):
@@ -199,4 +271,4 @@ def _generation(status: os.stat_result) -> str:
 
 
 def _entry(key: str, status: os.stat_result) -> Entry:
-    return Entry(key, _generation(status), status.st_size, status.st_mtime)
+    return Entry(key, _generation(status), status.st_size, status.st_mtime, changed=status.st_ctime_ns)

@@ -18,6 +18,7 @@ from stagewise_worker.describe import shorten
 from stagewise_worker.errors import ConfigError
 
 PODS = "/api/v1/namespaces/{namespace}/pods"
+SECRETS = "/api/v1/namespaces/{namespace}/secrets"
 EVENTS = "/api/v1/namespaces/{namespace}/events"
 NODES = "/api/v1/nodes"
 RBAC_FIX = (

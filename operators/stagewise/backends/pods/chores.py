@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import uuid
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from stagewise.backends.pods.cluster import Json
 from stagewise.backends.pods.endings import fading
 from stagewise.engine.driver import Launch
 from stagewise.engine.task import Task
-from stagewise_worker.errors import ConfigError, NotFound, StagewiseError
+from stagewise_worker.errors import ConfigError, Damaged, NotFound, StagewiseError
 from stagewise_worker.formats import Job, Plan
 from stagewise_worker.layout import AttemptRef, PlanFolder
 from stagewise_worker.stores.base import Store
@@ -36,7 +37,7 @@ def preflight(backend: Kubernetes, job: Job) -> None:
     )
     try:
         backend.check_cluster(job, api.cluster)
-        _check_rights(api)
+        _check_rights(api, {**RIGHTS, "secrets": ("create",)} if job.vault else RIGHTS)
         pod = manifest.build_pod(backend, api.cluster, launch)
         api.call("POST", PODS, pod, dryRun="All", fieldValidation="Strict")
     except Fault as fault:
@@ -45,7 +46,7 @@ def preflight(backend: Kubernetes, job: Job) -> None:
         _log.warning("The cluster cannot take a pod just now, so the stage's tasks will wait: %s", fault)
 
 
-def _check_rights(api: Api) -> None:
+def _check_rights(api: Api, rights: Mapping[str, tuple[str, ...]]) -> None:
     namespace = api.cluster.namespace
 
     def allowed(verb: str, resource: str) -> bool:
@@ -53,7 +54,7 @@ def _check_rights(api: Api) -> None:
         return bool(api.call("POST", _REVIEWS, {"spec": spec})["status"]["allowed"])
 
     lacking = [
-        f"{verb} {kind}" for kind, verbs in RIGHTS.items() for verb in verbs if not allowed(verb, kind)
+        f"{verb} {kind}" for kind, verbs in rights.items() for verb in verbs if not allowed(verb, kind)
     ]
     if lacking:
         raise ConfigError(f"In the namespace {namespace!r}, Airflow may not {', '.join(lacking)}. {RBAC_FIX}")
@@ -90,7 +91,7 @@ def _why_unwanted(pod: Json, backend: Kubernetes, store: Store) -> str | None:
     try:
         task = Task(store, attempt.folder, attempt.task)
         task.catch_up()
-    except NotFound:
+    except (NotFound, Damaged):
         return "its plan is gone"
     current = task.state.open_attempt
     return None if current and current.number == attempt.number else "its attempt is over"

@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stagewise.backends.pods import endings, manifest, pending
-from stagewise.backends.pods.api import PODS, Api, Fault
+from stagewise.backends.pods.api import PODS, SECRETS, Api, Fault
 from stagewise.backends.pods.cluster import Json
 from stagewise.backends.pods.endings import RUNNING, Finding
 from stagewise.backends.pods.view import View, Watches
@@ -66,6 +66,8 @@ class _Track:
     """Whether the last request found the pod, and when."""
     replaced: set[str] = field(default_factory=set)
     """The uids of pods that were deleted to change their affinity."""
+    handed: str = ""
+    """The uid of the pod whose Secret exists."""
     kept_on_spot: bool = False
     verdict: Sighting | None = None
     deleted: set[int | None] = field(default_factory=set)
@@ -156,6 +158,11 @@ class PodDriver(Driver):
                 launch.id, track, partial(self._examine, launch, pod), partial(setattr, track, "verdict")
             )
             return Finding(RUNNING)
+        if launch.vault and not launch.started and track.handed != (uid := pod["metadata"]["uid"]):
+            post = partial(self._post, SECRETS, manifest.build_secret(pod, launch.id, launch.vault))
+            self._ask(launch.id, track, post, lambda _: setattr(track, "handed", uid))
+            backoff = self._backoffs.get(launch.id)
+            return _hindered(backoff.fault, view.surroundings.busy) if backoff else _CREATING
         if pending.is_unscheduled(pod) and pending.is_warm_only(pod) and time.time() >= launch.warm_until:
             self._loosen(launch, track, pod)
             return _CREATING
@@ -186,7 +193,7 @@ class PodDriver(Driver):
                 pod = self._manifest(replace(launch, barren_losses=0) if track.kept_on_spot else launch, view)
             except ConfigError as error:
                 return Finding(endings.fatal(str(error)))
-            self._ask(kind, track, partial(self._post, pod), track.note)
+            self._ask(kind, track, partial(self._post, PODS, pod), track.note)
         return _hindered(backoff.fault, view.surroundings.busy) if backoff else _CREATING
 
     def _manifest(self, launch: Launch, view: View) -> Json:
@@ -197,12 +204,12 @@ class PodDriver(Driver):
             manifest.steer_to_warm(pod, warm, only=time.time() < launch.warm_until and not launch.job.prefer)
         return pod
 
-    def _post(self, pod: Json) -> Json:
+    def _post(self, path: str, body: Json) -> Json:
         try:
-            return self._api.call("POST", PODS, pod)
+            return self._api.call("POST", path, body)
         except Fault as fault:
             if fault.reason == "AlreadyExists":  # Its name is this attempt's alone.
-                return pod
+                return body
             raise
 
     def _loosen(self, launch: Launch, track: _Track, pod: Json) -> None:

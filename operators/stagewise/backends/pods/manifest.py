@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import base64
 import copy
 import math
 import re
+import uuid
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,10 +14,11 @@ from stagewise.backends.launch import worker_command
 from stagewise.backends.pods import steering, template
 from stagewise.backends.pods.cluster import Cluster, Json
 from stagewise.backends.pods.template import PREFIX
+from stagewise.vault import vault_bytes
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.host import Settings
 from stagewise_worker.layout import slug
-from stagewise_worker.secret import Secret, variable_for
+from stagewise_worker.secret import VAULTS_VARIABLE, Secret, Vault, variable_for
 
 if TYPE_CHECKING:
     from stagewise.backends.kubernetes import Kubernetes
@@ -29,7 +32,8 @@ CONTAINER = PREFIX + "container"
 """Names ours, since an admission webhook may put another first."""
 CACHE_VOLUME = "stagewise-cache"
 DEFAULT_CACHE_DIR = "/var/cache/stagewise"
-_WORK, _CACHE = "/stagewise/work", "/stagewise/cache"
+_VAULT_VOLUME = "stagewise-vault"
+_WORK, _CACHE, _VAULTS = "/stagewise/work", "/stagewise/cache", "/stagewise/vault"
 _SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 _GRACE_SECONDS = 15
 """What GKE gives a pod on a Spot node."""
@@ -67,6 +71,11 @@ def build_pod(backend: Kubernetes, cluster: Cluster, launch: Launch) -> Json:
     _mount(spec, "stagewise-shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
     if launch.datasets:
         _mount_cache(spec, backend, cluster)
+    if launch.job.vault:
+        # A name of its own, since a pod that this one replaces takes its Secret with it, but not at once.
+        secret = {"secretName": f"{pod_name(launch)}-{uuid.uuid4().hex[:6]}"}
+        _mount(spec, _VAULT_VOLUME, _VAULTS, {"secret": secret})
+        ours["env"].append({"name": VAULTS_VARIABLE, "value": _VAULTS})
     wishes = backend.steering(launch, cluster)
     steering.steer(spec, launch.job, wishes, backend.gpu_label)
     metadata = _metadata(given.get("metadata", {}), backend, launch)
@@ -77,6 +86,24 @@ def build_pod(backend: Kubernetes, cluster: Cluster, launch: Launch) -> Json:
     if not (cluster.autopilot and steering.SPOT in spec.get("nodeSelector", {})):
         metadata["annotations"].setdefault(_SAFE_TO_EVICT, "false")
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def build_secret(pod: Json, attempt: str, vault: Vault) -> Json:
+    """For a pod that exists. Kubernetes deletes it with that pod, whatever becomes of Airflow."""
+    (volume,) = (volume for volume in pod["spec"]["volumes"] if volume["name"] == _VAULT_VOLUME)
+    owner = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "name": pod["metadata"]["name"],
+        "uid": pod["metadata"]["uid"],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": volume["secret"]["secretName"], "ownerReferences": [owner]},
+        "immutable": True,
+        "data": {attempt: base64.b64encode(vault_bytes(vault)).decode()},
+    }
 
 
 def caches_on_node(pod: Json) -> bool:
@@ -111,7 +138,7 @@ def _metadata(given: Json, backend: Kubernetes, launch: Launch) -> Json:
 
 
 def _set_command(container: Json, backend: Kubernetes, launch: Launch, grace: int) -> None:
-    container["image"] = launch.job.image or backend.image or container.get("image")
+    container["image"] = backend.image_for(launch.job)
     if not container["image"]:
         raise ConfigError(
             'It has no image. Give the back end or the stage one, such as image="python:3.12-slim".'
@@ -180,10 +207,11 @@ def _mount_cache(spec: Json, backend: Kubernetes, cluster: Cluster) -> None:
     user = {**spec.get("securityContext", {}), **ours.get("securityContext", {})}.get("runAsUser")
     if {"name": CACHE_VOLUME, **on_node} in spec["volumes"] and user != 0:
         # The kubelet makes the folder for root alone, and the image may run as anybody.
+        # Each user then makes a private cache in it.
         opener = {
             "name": "stagewise-open-cache",
             "image": ours["image"],
-            "command": [backend.python, "-ISc", f"import posix; posix.chmod({_CACHE!r}, 0o777)"],
+            "command": [backend.python, "-ISc", f"import posix; posix.chmod({_CACHE!r}, 0o1777)"],
             "resources": copy.deepcopy(ours["resources"]),
             "securityContext": {"runAsUser": 0, "runAsNonRoot": False, "allowPrivilegeEscalation": False},
             "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import PurePosixPath
 from typing import Any
 
 from stagewise import checks
@@ -17,6 +16,7 @@ PREFIX = "stagewise/"
 LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 _LABEL_KEY = re.compile(r"([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?" + LABEL_VALUE.pattern)
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_PODS_OWN = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI"}
 _LISTS = ("containers", "initContainers", "volumes", "tolerations", "env", "volumeMounts")
 _DICTS = ("labels", "annotations", "nodeSelector", "affinity", "securityContext", "resources")
 
@@ -70,10 +70,17 @@ def first_container(template: Json) -> Json:
     return container
 
 
-def mounts(template: Json, path: str) -> bool:
-    """Whether our container has a volume at a path, or above it."""
-    found = first_container(template).get("volumeMounts") or ()
-    return any(PurePosixPath(path).is_relative_to(mount.get("mountPath", "-")) for mount in found)
+def containers(template: Json) -> list[Json]:
+    spec = template.get("spec", {})
+    return [*spec.get("containers", ()), *spec.get("initContainers", ())]
+
+
+def lasting_mounts(template: Json) -> list[str]:
+    """Where our container has volumes that are not the pod's own."""
+    volumes = template.get("spec", {}).get("volumes", ())
+    own = {volume.get("name") for volume in volumes if volume.keys() & _PODS_OWN}
+    mounts = first_container(template).get("volumeMounts", ())
+    return [mount["mountPath"] for mount in mounts if "mountPath" in mount and mount.get("name") not in own]
 
 
 def _located(path: str) -> str:

@@ -1,6 +1,6 @@
 // The dialog behind "Rerun failed".
 
-import { clearTasks, reloadAirflow } from "./airflow.js";
+import { clearTasks, fetchOverview, reloadAirflow } from "./airflow.js";
 import { h } from "./dom.js";
 import { count } from "./text.js";
 
@@ -8,11 +8,10 @@ const dialog = document.querySelector("dialog");
 const [list, latest, confirm] = ["tasks", "latest", "confirm"].map((id) => document.getElementById(`rerun-${id}`));
 
 export async function offerRerun(stage) {
-  const tasks = stage.red_tasks.map((index) => [`${stage.name}.run`, index]);
   const attempt = async (dryRun, then) => {
     confirm.disabled = true;
     try {
-      then(await clearTasks(tasks, { dryRun, latest: latest.checked }));
+      then(await clearTasks(await redTasks(stage.name), { dryRun, latest: latest.checked }));
     } catch (error) {
       list.replaceChildren(h("p", { class: "notice warning" }, error.message));
     }
@@ -26,6 +25,14 @@ export async function offerRerun(stage) {
     confirm.disabled = false;
     confirm.focus();
   });
+}
+
+// Asked anew each time: clearing a task that has since turned green would compute its calls again.
+async function redTasks(name) {
+  const { stages } = await fetchOverview();
+  const red = stages.find((stage) => stage.name === name)?.red_tasks ?? [];
+  if (!red.length) throw new Error("No task of this stage is red any more, so there is nothing to rerun.");
+  return red.map((index) => [`${name}.run`, index]);
 }
 
 function affected(instances) {

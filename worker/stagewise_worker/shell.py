@@ -1,0 +1,68 @@
+"""Finds the script in a command such as `sh -c SCRIPT`, and how each place in it is quoted."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Sequence
+
+BARE, SINGLE, DOUBLE, ARITHMETIC, DOCUMENT, LITERAL, COMMENT = range(7)
+_SHELLS = {"sh", "bash", "dash", "ash", "ksh", "zsh"}
+_DOCUMENT = re.compile(r"""<<-?[ \t]*(['"\\]?)(\w+)['"]?""")
+_OPENERS = {"$((": (ARITHMETIC, "))"), "$(": (BARE, ")"), "`": (BARE, "`")}
+_BARE_OPENERS = {"$'": (LITERAL, "'"), "'": (SINGLE, "'"), '"': (DOUBLE, '"'), "((": (ARITHMETIC, "))")}
+
+
+def script_position(command: Sequence[str]) -> int | None:
+    """The shell may follow another program, as in `timeout 60 bash -euo pipefail -c SCRIPT`."""
+    for start, word in enumerate(command):
+        if posixpath.basename(word) not in _SHELLS:
+            continue
+        has_script = takes_value = False
+        for position, option in enumerate(command[start + 1 :], start + 1):
+            if takes_value or option.startswith("--"):
+                takes_value = False
+            elif re.fullmatch(r"[-+][A-Za-z]+", option):
+                has_script, takes_value = has_script or "c" in option, option[-1] in "oO"
+            elif has_script:
+                return position
+            else:
+                break
+    return None
+
+
+def quoting(script: str) -> list[int]:
+    """For each character, one of the kinds above."""
+    kinds: list[int] = []
+    stack = [(BARE, "\0")]
+    documents: list[tuple[int, str]] = []
+    while (at := len(kinds)) < len(script):
+        kind, closer = stack[-1]
+        taken = script[at]
+        if script.startswith(closer, at):
+            taken = stack.pop()[1]
+        elif taken == "\\" and kind not in (SINGLE, COMMENT):
+            taken = script[at : at + 2]
+        elif kind == BARE and (document := _DOCUMENT.match(script, at)) and script[at - 1 : at] != "<":
+            taken = document[0]
+            documents.append((LITERAL if document[1] else DOCUMENT, document[2]))
+        elif opened := _opened(script, at, kind):
+            taken = opened[0]
+            stack.append(opened[1])
+        kinds += [kind] * len(taken)
+        while taken == "\n" and documents and stack[-1][0] == BARE:
+            kind, end = documents.pop(0)
+            found = re.compile(rf"^\t*{end}$", re.MULTILINE).search(script, len(kinds))
+            kinds += [kind] * ((found.end() if found else len(script)) - len(kinds))
+    return kinds
+
+
+def _opened(script: str, at: int, kind: int) -> tuple[str, tuple[int, str]] | None:
+    if kind in (SINGLE, LITERAL, COMMENT):
+        return None
+    openers = {**_OPENERS, **(_BARE_OPENERS if kind == BARE else {})}
+    if kind != DOUBLE:
+        openers["("] = kind, ")"
+    if kind == BARE and (at == 0 or script[at - 1] in " \t\n;&|("):
+        openers["#"] = COMMENT, "\n"
+    return next(((text, opened) for text, opened in openers.items() if script.startswith(text, at)), None)
