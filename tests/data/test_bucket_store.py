@@ -4,7 +4,7 @@ import json
 import math
 
 from stagewise.engine.collect import Collection
-from stagewise.results import make_handle, open_handle
+from stagewise.results import make_handle, open_manifest
 
 
 def test_a_thousand_calls_outlast_their_tokens_and_unreadable_logs_in_few_requests(rig, local, cloud):
@@ -13,8 +13,8 @@ def test_a_thousand_calls_outlast_their_tokens_and_unreadable_logs_in_few_reques
     unreadable = cloud.fail("GET", r"/log/0/\d+/\d+", 403, times=math.inf, reason="forbidden")
     stage.start().wait_for_line("Running")
     cloud.tokens.expire_all()
-    handle = make_handle(stage.address, Collection(stage.wait().store, stage.folder).publish())
-    assert [len(value) - 500 for value in open_handle(handle)] == list(range(1000))
+    manifest = Collection(stage.wait().store, stage.folder).publish()
+    assert [len(value) - 500 for value in open_manifest(stage.address, manifest)] == list(range(1000))
     assert [task.outcomes for task in stage.tasks] == [[("success", "")]] * 2
 
     assert any("could not be read" in line for line in stage.tasks[0].log)
@@ -26,5 +26,5 @@ def test_a_thousand_calls_outlast_their_tokens_and_unreadable_logs_in_few_reques
 
     unreadable.clear()
     written = [stage.store.get(entry.key) for entry in stage.store.entries("")]
-    written.append(json.dumps([handle, stage.log]).encode())
+    written.append(json.dumps([make_handle(stage.address, manifest), stage.log]).encode())
     assert not [token for token in list(cloud.tokens.issued) if token.encode() in b"".join(written)]

@@ -12,6 +12,7 @@ import pytest
 from devtools.waiting import wait_for
 from stagewise import Cached, File, current
 from stagewise.exceptions import ConfigError
+from stagewise.lives import Life
 
 URL = "gs://bucket/data"
 BIG = random.Random(0).randbytes(3 << 20)
@@ -57,15 +58,39 @@ def test_nested_and_mapped_datasets_become_paths_and_steer_their_own_tasks(rig, 
     assert len({everyone, first, second}) == 3
 
 
-def test_a_call_cannot_spoil_the_copy_for_the_next(rig, corpus):
+def test_a_call_that_changes_the_copy_fails_and_the_next_reads_it_whole(rig, corpus):
     def vandal(data, x):
         seen = (data / "sub/b").read_text()
-        (data / "sub/b").chmod(0o644)
-        (data / "sub/b").write_text("BETA")
+        if x == "edit":
+            (data / "sub/b").chmod(0o644)
+            (data / "sub/b").write_text("BETA")
+        elif x == "for a moment":
+            data.chmod(0o700)
+            (data / "index").touch()
+            (data / "index").unlink()
         return seen
 
-    stage = rig.run(vandal, {"x": range(3)}, {"data": Cached(corpus)}, batch_size=3)
-    assert list(stage.collect()) == ["beta"] * 3
+    stage = rig.run(vandal, {"x": ["edit", "", "for a moment", ""]}, {"data": Cached(corpus)}, batch_size=4)
+    results = stage.collect()
+    assert list(results[1::2]) == ["beta"] * 2
+    assert all("changed the cached copy" in failure.error for failure in results[::2])
+
+
+def test_an_overwrite_that_keeps_size_and_time_is_a_new_version(rig, corpus):
+    shared, before = {"data": Cached(corpus), "file": File(corpus / "sub/b")}, (corpus / "sub/b").stat()
+
+    def read(data, file):
+        return (data / "sub/b").read_text() + file.read_text()
+
+    assert rig.run(read, shared=shared, reuse=True).collect() == "betabeta"
+    planned = rig.plan(lambda file: file.read_text(), shared={"file": shared["file"]})
+    (corpus / "sub/b").write_text("BETA")
+    os.utime(corpus / "sub/b", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (
+        rig.run(read, shared=shared, reuse=True, run={"run_id": "next", "life": Life(0, 1)}).collect()
+        == "BETABETA"
+    )
+    assert "no longer exists" in planned.start().wait().collect().error
 
 
 def test_a_run_keeps_its_version_and_a_new_run_fetches_only_what_changed(rig, local, corpus):
@@ -83,16 +108,17 @@ def test_a_run_keeps_its_version_and_a_new_run_fetches_only_what_changed(rig, lo
 class RunInAirflow:
     """Plans stages and clears them, counting as Airflow does. The data changes before each `plan`."""
 
-    def __init__(self, rig, corpus):
-        self.rig, self.corpus = rig, corpus
+    def __init__(self, rig, corpus, started=0):
+        self.rig, self.corpus, self.started = rig, corpus, started
         self.clears, self.max_tries, self.planned = 0, Counter(), set()
         self.tried = set()
 
     def plan(self, stage, after=(), **shared):
         (self.corpus / "sub/b").write_text((self.corpus / "sub/b").read_text() + "!")
+        life = Life(self.clears, self.started + self.clears, first_try=stage not in self.tried)
         self.tried.add(stage)
         self.planned.discard(stage)
-        counts = {"clears": self.clears, "max_tries": self.max_tries[stage]}
+        counts = {"life": life, "max_tries": self.max_tries[stage]}
         run = {"stage": stage, "upstream": set(after), "is_planned": self.planned.__contains__, **counts}
         plan = self.rig.plan(reader(), shared={"data": Cached(self.corpus), **shared}, run=run).plan
         self.planned.add(stage)
@@ -224,3 +250,13 @@ def machines(rig):
             return False
 
     return list(filter(is_ours, psutil.Process().children()))
+
+
+@pytest.mark.parametrize("cleared_first", [False, True])
+def test_a_run_that_is_made_again_under_its_id_starts_clean(rig, corpus, cleared_first):
+    deleted, again = RunInAirflow(rig, corpus), RunInAirflow(rig, corpus, started=100)
+    old = [deleted.plan(stage) for stage in "ab"]
+    if cleared_first:
+        again.clear()
+    new = [again.plan(stage) for stage in "ba"]
+    assert old[0] == old[1] != new[0] == new[1]

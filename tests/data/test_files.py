@@ -111,7 +111,7 @@ def test_split_stores_balanced_pieces_apart_and_in_order(rig, tmp_path):
     stage = rig.run(SPLIT, shared={"path": File(tmp_path / "all.gz"), "parts": "3"})
     pieces = stage.collect()
     assert [item for piece in pieces for item in piece] == items
-    assert len(list(stage.store.entries(stage.folder.blob("")))) == 3
+    assert len(list(stage.store.entries(stage.folder.blob("0-1/")))) == 3
     assert list(rig.run(lambda piece: len(piece), {"piece": pieces}, batch_size=3).collect()) == [34, 33, 33]
 
 

@@ -65,12 +65,11 @@ def test_every_form_of_declaration(runs):
     assert run.task("where__1.run", 0)["rendered_map_index"] == "né"
 
 
-def test_a_masked_template_and_a_pool_that_ignores_deferred_tasks_get_warnings(runs):
+def test_a_secret_is_masked_and_a_pool_that_ignores_deferred_tasks_gets_a_warning(runs):
     steered = runs["forms"]
     steered.run.wait()
     planned = steered.text("group.echo.plan")
-    assert "The template in password gives a value that Airflow treats as secret" in planned
-    assert "The template in note" not in planned
+    assert "password='***'" in planned
     assert "open-sesame" not in planned
     assert "The pool 'narrow' limits this stage only if" in steered.text("command.run", 0)
 

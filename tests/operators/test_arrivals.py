@@ -7,8 +7,9 @@ from itertools import count
 import pytest
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
+from devtools.waiting import wait_for
 from stagewise import Local
-from stagewise.arrivals import Claims, Watch
+from stagewise.arrivals import Claims, Holder, Watch
 from stagewise.sensors import NewFilesSensor, NewFilesTrigger
 from stagewise_worker.errors import ConfigError, StagewiseError, StoreError, StoreUnavailable
 from stagewise_worker.stores.base import Entry
@@ -36,7 +37,7 @@ def arrive(inbox, name, age=100, data=b"x"):
 
 
 def take(claims, run_id, watch, now=NOW):
-    files = claims.take(run_id, lambda: watch.look(claims, DirectoryStore, now).ready)
+    files = claims.take(claims.holder(run_id), lambda: watch.look(claims, DirectoryStore, now).ready, {})
     return [os.path.basename(file.key) for file in files]
 
 
@@ -52,9 +53,35 @@ def test_a_run_keeps_its_files_and_later_runs_get_only_new_ones(inbox, claims):
     (inbox / "a10.JPG").unlink()
     assert take(claims, "one", watch) == ["a2.jpg", "a10.JPG"]
     assert take(claims, "two", Watch(f"{inbox}/", "*.jpg")) == ["a2.jpg", "ancient.jpg"]
-    assert claims.held_by("one")[0].generation != claims.held_by("two")[0].generation
-    assert sorted(claims.recent_runs()) == ["one", "two"]
-    assert len(claims.recent_runs(most=1)) == 1
+    assert claims.held_by(Holder("one"))[0].generation != claims.held_by(Holder("two"))[0].generation
+    assert set(claims.open_holders()) == {Holder("one"), Holder("two")}
+
+
+def test_files_are_given_back_unless_they_are_settled(inbox, claims):
+    watch = Watch(str(inbox))
+    for name in "ab":
+        arrive(inbox, name)
+        assert take(claims, name, watch) == [name]
+    claims.settle(Holder("a"))
+    assert [len(claims.end(Holder(run))) for run in "abb"] == [0, 1, 0]
+    assert take(claims, "next", watch) == ["b"]
+    assert (claims.end(Holder("b")), claims.open_holders()) == ([], [Holder("next")])
+    arrive(inbox, "c")
+    assert [take(claims, run, watch) for run in "ba"] == [["c"], []]
+
+
+def test_an_overwrite_that_keeps_size_and_time_is_new_and_a_touch_is_not(inbox, claims):
+    def change(action):
+        before = (inbox / "a").stat().st_ctime_ns
+        wait_for(lambda: action() or (inbox / "a").stat().st_ctime_ns != before, "the file's clock to move")
+
+    watch = Watch(str(inbox))
+    arrive(inbox, "a", data=b"1")
+    assert take(claims, "first", watch) == ["a"]
+    change(lambda: (inbox / "a").chmod(0o640))
+    assert take(claims, "touched", watch) == []
+    change(lambda: arrive(inbox, "a", data=b"2"))
+    assert [take(claims, run, watch) for run in ("overwritten", "again")] == [["a"], []]
 
 
 def test_sensors_do_not_share_claims(inbox, tmp_path):
@@ -109,6 +136,7 @@ def test_a_sensor_times_out_only_once_its_trigger_has_stopped_claiming(
     inbox, claims, tmp_path, soft_fail, ending
 ):
     async def event_of(run_id):
+        (tmp_path / "store/v1").mkdir(parents=True, exist_ok=True)
         store = Local(store=tmp_path / "store").store_address().to_json()
         watch = {"url": str(inbox), "settle": 0}
         search = {"store": store, "sensor": ["here", "dag", "sensor"], "run_id": run_id, "watch": watch}
@@ -120,11 +148,12 @@ def test_a_sensor_times_out_only_once_its_trigger_has_stopped_claiming(
         sensor.resume_execution("resume", {"event": asyncio.run(event_of("early"))}, {})
     arrive(inbox, "a")
     asyncio.run(event_of("late"))
-    assert [len(claims.held_by(run)) for run in ("early", "late")] == [0, 1]
+    assert [len(claims.held_by(Holder(run))) for run in ("early", "late")] == [0, 1]
 
 
 def test_soft_fail_hides_neither_a_missing_bucket_nor_a_refusal(monkeypatch, tmp_path):
     async def event_of(url):
+        (tmp_path / "store/v1").mkdir(parents=True, exist_ok=True)
         store = Local(store=tmp_path / "store").store_address().to_json()
         watch = {"url": url, "settle": 0}
         search = {"store": store, "sensor": ["here", "dag", "sensor"], "run_id": "run", "watch": watch}
@@ -163,22 +192,22 @@ class DyingStore(DirectoryStore):
         super().__init__(path)
         self.writes, self.counter = writes, count()
 
-    def create(self, key, data):
+    def _write(self, *arguments):
         if next(self.counter) >= self.writes:
             raise StoreUnavailable("gone")
-        return super().create(key, data)
+        return super()._write(*arguments)
 
 
-@pytest.mark.parametrize("writes", range(6))
+@pytest.mark.parametrize("writes", range(7))
 def test_a_claimer_that_dies_loses_and_repeats_nothing(inbox, claims, tmp_path, writes):
     for name in "abcd":
         arrive(inbox, name)
     watch = Watch(str(inbox))
     with pytest.raises(StoreUnavailable):
         take(Claims(DyingStore(tmp_path / "store", writes), "here", "dag", "sensor"), "dead", watch)
-    held = [os.path.basename(file.key) for file in claims.held_by("dead")]
-    assert len(held) == max(0, writes - 1)
-    assert claims.recent_runs() == (["dead"] if writes else [])
+    held = [os.path.basename(file.key) for file in claims.held_by(Holder("dead"))]
+    assert len(held) == max(0, writes - 2)
+    assert claims.open_holders() == ([Holder("dead")] if writes else [])
 
     assert sorted(take(claims, "next", watch) + held) == list("abcd")
     arrive(inbox, "late")
@@ -192,7 +221,7 @@ def test_bad_options_are_refused(options):
 
 
 def test_a_claims_key_never_changes_or_old_files_would_become_new(claims, tmp_path):
-    claims.take("run", lambda: [Entry("gs://bucket/a", "1", 1, 0)])
+    claims.take(Holder("run"), lambda: [Entry("gs://bucket/a", "1", 1, 0)], {})
     keys = [entry.key for entry in DirectoryStore(tmp_path / "store").entries("") if "/files/" in entry.key]
     assert keys == [
         "v1/taken/here-fcec915097/dag-512d0f2908/sensor-ca73f61034/files/2501526a64b5bc79a89d74d3fc6d832a"
@@ -208,7 +237,7 @@ def test_on_a_bucket_a_poll_costs_pages_not_files(monkeypatch):
             cloud.storage.put("bucket", name, b"")
         watch = Watch("gs://bucket/in", settle=0)
         cloud.drop_reply("POST", "/upload", times=3)
-        taken = claims.take("run", lambda: watch.look(claims, GcsStore).ready)
+        taken = claims.take(Holder("run"), lambda: watch.look(claims, GcsStore).ready, {})
         assert [file.key for file in taken] == [f"gs://bucket/in/{number}" for number in range(60)]
 
         before = cloud.count()

@@ -25,7 +25,9 @@ def cached_output(value):
     with DAG("dag") as dag:
         stage(lambda data: None, task_id="read")(data=Cached(task(lambda: None, task_id="up")()))
     ti = SimpleNamespace(xcom_pull=lambda *_, **__: value)
-    return Resolver(dag.get_task("read.plan"), {"ti": ti}).shared()
+    resolver = Resolver(dag.get_task("read.plan"), {"ti": ti})
+    resolver._knows_variables = True  # Only a running Airflow can list them.
+    return resolver.shared()
 
 
 def test_a_cached_file_from_a_task_is_the_version_that_the_task_gave(rig, tmp_path):
@@ -78,8 +80,8 @@ def test_a_runs_dates_are_plain_utc_instants_across_clock_changes(monkeypatch, s
     with DAG("dag") as dag:
         stage(lambda: None, task_id="s")()
     dates = {"logical_date": None, "data_interval_start": began, "data_interval_end": ended}
-    run = SimpleNamespace(run_id="run", run_type="scheduled", clear_number=0, **dates)
-    context = {"dag_run": run, "params": {}, "ti": SimpleNamespace(max_tries=3)}
+    run = SimpleNamespace(run_id="run", run_type="scheduled", clear_number=0, start_date=None, **dates)
+    context = {"dag_run": run, "params": {}, "ti": SimpleNamespace(max_tries=3, try_number=1)}
     values = Resolver(dag.get_task("s.plan"), context).run().values
     first, last = values["data_interval_start"], values["data_interval_end"]
     assert (type(first), first.tzinfo, first.timestamp()) == (datetime, timezone.utc, began.timestamp())

@@ -1,8 +1,8 @@
 import io
 import os
 import shutil
+import socket
 import sys
-import threading
 import zipfile
 from pathlib import Path
 
@@ -95,15 +95,12 @@ def test_a_class_from_the_dag_file_stays_itself_even_if_the_bundle_moves(rig, da
     assert scores[0].value == 1
 
 
-def test_a_captured_lock_is_named(rig):
-    guard = threading.Lock()
-
+def test_a_captured_connection_is_named(rig):
     def helper():
-        return guard
+        return link
 
-    with pytest.raises(
-        ConfigError, match=r"helper\(\) uses 'guard', a lock .* Create it inside the function"
-    ):
+    message = r"helper\(\) uses 'link', a socket .* Create it inside the function"
+    with socket.socket() as link, pytest.raises(ConfigError, match=message):
         rig.plan(lambda: helper())
 
 

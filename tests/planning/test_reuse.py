@@ -4,8 +4,12 @@ import sys
 
 import pytest
 
-from stagewise import Cached, File, Local, current
+from stagewise import Cached, ComputeEngine, File, Kubernetes, current
+from stagewise.exceptions import ConfigError
 from stagewise.planning.fingerprint import fingerprint
+from stagewise.planning.job import store_job
+from stagewise.planning.pickling import Needs
+from stagewise_worker.layout import PlanFolder
 
 SOURCE = """
 from dataclasses import dataclass
@@ -62,11 +66,9 @@ def test_any_change_that_matters_misses_and_no_other_does(rig, computed, write, 
         {"env": {"A": "1"}},
         {"reuse": "v2"},
         {"reuse": False},
-        {"image": "other"},
         {"shared": {"tag": 1}},
         {"run": {"values": {"ds": "2026-01-01"}}},
         {"run": {"installation": "another"}},
-        {"on": Local(store=rig.backend.store, python=sys.executable)},
     ]
     assert [reused(rig, work, one, **change) for change in changes] == [0] * len(changes)
     assert reused(rig, work, {"x": [1.0, True, "1"]}) == 0
@@ -134,17 +136,83 @@ def test_a_named_function_depends_only_on_the_run_values_that_it_asks_for(rig, w
     assert list(run("tuesday", "c").collect()) == ["1 tuesday"]
 
 
-def test_what_has_no_stable_key_and_a_movable_tag_get_warnings(rig):
+def test_what_has_no_stable_key_is_not_reused(rig):
     class Ticket:
         def __getstate__(self):
             return {"number": os.urandom(8)}
 
-    rig.run(lambda x: 1, {"x": [Ticket()]}, reuse=True, image="acme/train:7").collect()
-    again = rig.plan(lambda x: 1, {"x": [Ticket()]}, reuse=True, image="acme/train:7").plan
+    rig.run(lambda x: 1, {"x": [Ticket()]}, reuse=True).collect()
+    again = rig.plan(lambda x: 1, {"x": [Ticket()]}, reuse=True).plan
     assert again.reused == 0
     assert "Item 0 of 'x' has no stable key" in again.warnings[0]
-    assert "a tag can be moved" in again.warnings[1]
-    assert rig.plan(lambda x: 1, {"x": [1]}, reuse=True, image="a@sha256:" + "0" * 64).plan.warnings == []
+
+
+def test_the_image_is_in_the_key_wherever_it_is_named_and_a_tag_is_refused(rig):
+    def environment(**options):
+        on = Kubernetes(store="gs://bucket", **options)
+        return on.environment(rig.recipe(abs_of, on=on).draft, [], None)
+
+    def template(*images):
+        return {"spec": {"containers": [{"name": f"c{n}", "image": image} for n, image in enumerate(images)]}}
+
+    a, b = (f"acme/train@sha256:{digit * 64}" for digit in "01")
+    found = [environment(pod_template=template(*images)) for images in ([a], [b], [a, a], [a, b])]
+    assert len(set(found)) == 4
+    assert not any(each.unknown for each in found)
+    assert environment(image=b, pod_template=template(a)) == found[1]
+    for on in (
+        Kubernetes(store="gs://bucket", pod_template=template("acme/train:7")),
+        ComputeEngine(project="p", zones="europe-west1-b", store="gs://bucket", image="acme/train:7"),
+    ):
+        store, recipe = rig.backend.store_address().open(), rig.recipe(abs_of, on=on, reuse=True)
+        with pytest.raises(ConfigError, match="acme/train:7 can be moved. Name it by its digest"):
+            store_job(store, PlanFolder("plan"), recipe, Needs(), preflight=False)
+
+
+def abs_of(x):
+    return abs(x)
+
+
+def test_a_package_a_path_and_an_index_are_seen(rig, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    text, options = tmp_path / "text", {"reuse": True, "env": {"PYTHONPATH": str(site)}, "batch_size": 9}
+
+    def work(path):
+        import installed_thing
+
+        return installed_thing.VERSION + path.read_text()
+
+    def run():
+        paths = rig.run(lambda: [text], **options).collect()
+        stage = rig.run(work, {"path": rig.run(lambda path: path, {"path": paths}).collect()}, **options)
+        return stage.collect()[0], stage.plan.reused
+
+    (site / "installed_thing.py").write_text("VERSION = '1'")
+    text.write_text("a")
+    assert [run(), run()] == [("1a", 0), ("1a", 1)]
+    text.write_text("b")
+    assert run() == ("1b", 0)
+    (site / "installed_thing.py").write_text("VERSION = '22'")
+    assert run() == ("22b", 0)
+    for xs in ("ab", "ba"):
+        assert list(rig.run(lambda x: current().index, {"x": list(xs)}, **options).collect()) == [0, 1]
+
+
+def test_a_published_file_that_has_gone_is_made_again(rig, tmp_path):
+    folder = f"{tmp_path}/out/"
+
+    def work(x):
+        (path := current().scratch / x).write_text(x)
+        return current().keep(path, to=folder)
+
+    def reused_in(run_id):
+        stage = rig.run(work, {"x": ["a", "b"]}, reuse=True, batch_size=2, run={"run_id": run_id})
+        stage.collect()
+        return stage.plan.reused
+
+    assert [reused_in("1"), reused_in("2")] == [0, 2]
+    (tmp_path / "out/a").unlink()
+    assert (reused_in("3"), (tmp_path / "out/a").read_text()) == (1, "a")
 
 
 def test_keys_are_the_same_in_every_process():
@@ -159,7 +227,7 @@ class Box:
 def member(x):
     return x in {"p", "q", "r"} and Colour.RED
 words = {"a", "b", "c", "d"}
-print(fingerprint([Box(words), dict.fromkeys(words), member, numpy.arange(3), datetime.date(2026, 1, 1)]))
+print(fingerprint([Box(words), dict.fromkeys(sorted(words)), member, numpy.arange(3), datetime.date(2026, 1, 1)]))
 """
     runs = [
         subprocess.Popen(
@@ -196,6 +264,8 @@ def test_different_values_have_different_keys():
         ["ab"],
         {1: 2},
         {2: 1},
+        {1: 1, 2: 2},
+        {2: 2, 1: 1},
         cycle,
     ]
     values += [numpy.zeros(4), numpy.zeros((2, 2)), numpy.zeros(4, "int64"), 10**5000, lambda: 1, lambda: 2]

@@ -25,7 +25,15 @@ _BLOCK = 1 << 20
 class BlobWriter:
     """A `Ref` that it gives may be published only after `flush`."""
 
-    def __init__(self, put: Callable[[str, bytes | Path], object], key_for: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        put: Callable[[str, bytes | Path], object],
+        key_for: Callable[[str], str],
+        *,
+        by_content: bool = False,
+    ) -> None:
+        """With `by_content`, writers of equal big pickles share one object."""
+        self._by_content = by_content
         self._put = put
         self._key_for = key_for
         self._pack = bytearray()
@@ -36,7 +44,7 @@ class BlobWriter:
         if isinstance(data, bytes) and len(data) <= INLINE_BYTES:
             return base64.b64encode(data).decode()
         if isinstance(data, Path) or alone:
-            return self._add_object(data, unique=alone)
+            return self._add_object(data)
         if len(self._pack) + len(data) > PACK_BYTES:
             self.flush()
         if not self._pack:
@@ -50,9 +58,9 @@ class BlobWriter:
             self._put(self._pack_key, bytes(self._pack))
             self._pack.clear()
 
-    def _add_object(self, data: bytes | Path, *, unique: bool) -> Ref:
+    def _add_object(self, data: bytes | Path) -> Ref:
         checksum = checksum_of(data)
-        key = self._key_for(uuid.uuid4().hex if unique else checksum[:32])
+        key = self._key_for(checksum[:32] if self._by_content else uuid.uuid4().hex)
         self._put(key, data)
         if isinstance(data, bytes):
             return [key, 0, len(data), checksum]

@@ -64,7 +64,9 @@ def opening(state: TaskState, airflow: Try, job: Job) -> Record:
 
 def _may_resume(before: Job, now: Job) -> bool:
     """Whether a checkpoint of one job is good for the other."""
-    same = all(getattr(before, name) == getattr(now, name) for name in ("fingerprint", "env", "environment"))
+    same = (before.fingerprint, before.env) == (now.fingerprint, now.env)
+    # A job from the first release has no environment, only what that was made from.
+    same &= before.environment == now.environment if before.environment else before.image == now.image
     checksums = [
         job.shared and {name: checksum_in(ref) for name, ref in job.shared.items()} for job in (before, now)
     ]

@@ -90,7 +90,10 @@ def pack(
         for d in found.by_value
         if isinstance(d, type)
     ]
-    parts = [target.function, target.reference, target.command, sources, beside, state, sorted(classes)]
+    extras = {
+        name: part for name, part in {**state, "beside": beside, "classes": sorted(classes)}.items() if part
+    }
+    parts = [target.function, target.reference, target.command, sources, *extras.items()]
     try:
         meaning, stable = fingerprint(parts, lambda obj: pickler.effects.reduce_generator(obj) or obj), True
     except Unstable:

@@ -49,7 +49,7 @@ class Encoder:
         self.relies_on: set[str] = set()
         self._recipe = recipe
         self._scratch = scratch
-        self._blobs = BlobWriter(store.create, folder.blob)
+        self._blobs = BlobWriter(store.create, folder.blob, by_content=True)
         self._adopted: set[str] = set()
         self._pins = pins
         self._met: set[str] = set()

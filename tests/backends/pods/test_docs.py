@@ -29,4 +29,5 @@ def test_the_documented_role_grants_what_plan_checks_and_the_log():
     assert {rule["resources"][0]: tuple(rule["verbs"]) for rule in role["rules"]} == {
         **RIGHTS,
         "pods/log": ("get",),
+        "secrets": ("create",),
     }

@@ -11,8 +11,10 @@ from stagewise import Cached, Failure, Local, Results, retention
 from stagewise.arrivals import Claims
 from stagewise.engine.task import load_job, load_plan
 from stagewise.exceptions import StoreError
-from stagewise.planning.job import renew_job
-from stagewise.results import open_handle
+from stagewise.planning.plan import Run as PlannedRun
+from stagewise.planning.renewal import renew_job
+from stagewise.results import open_manifest
+from stagewise.stores import StoreAddress
 from stagewise_plugin.overview import Run, Stage, overview
 from stagewise_plugin.summary import summary
 from stagewise_worker.layout import FORMAT, PlanFolder
@@ -57,6 +59,10 @@ def results(home, stage):
 def folder_of(home, stage):
     (path,) = home.glob(f"v1/runs/*/*/*/{stage}-*/*")
     return PlanFolder(str(path.relative_to(home)))
+
+
+def open_handle(handle):
+    return open_manifest(StoreAddress.from_json(handle["store"]), handle["manifest"])
 
 
 def clean(rig):
@@ -107,17 +113,18 @@ def test_an_unfinished_task_resumes_from_its_checkpoint(rig, home):
     stage = Staged(rig, address, store, folder, plan, load_job(store, plan.job))
     (task,) = stage.tasks
     assert (task.state().unfinished, task.state().open_attempt.start["machine"]) == ([1], "local-0")
-    task.job = renew_job(store, folder, plan.job, rig.recipe("jobs:unfinished"))
+    run = PlannedRun("released", "dag", "run", "unfinished", {})
+    task.job = renew_job(store, folder, run, rig.recipe("jobs:unfinished"), {})
     task.try_number, task.max_tries = 2, task.max_tries + 1
     assert list(stage.start().wait(30).collect()) == [(0, None), (1, ["half", 1])]
     assert "Running 1 call on local-0, resuming 1 from a checkpoint." in stage.log
 
 
-def test_outcomes_are_reused(rig):
+def test_outcomes_whose_environment_is_not_known_are_computed_again(rig):
     stage = rig.run(
         "jobs:values", {"size": [1, 1000, 270_000]}, {"tag": "t"}, {"run_id": "later"}, reuse=True
     )
-    assert (stage.plan.reused, list(stage.collect())) == (3, VALUES)
+    assert (stage.plan.reused, list(stage.collect())) == (0, VALUES)
 
 
 def test_the_run_keeps_its_version_of_a_dataset(rig, home):
@@ -127,9 +134,9 @@ def test_the_run_keeps_its_version_of_a_dataset(rig, home):
 
 def test_files_that_were_taken_stay_taken(rig):
     claims = Claims(rig.backend.store_address().open(), "released", "dag", "sensor")
-    (file,) = claims.take("run", list)
+    (file,) = claims.take(claims.holder("run"), list, {})
     assert (file.key, file.size) == ("gs://released/inbox/first", 4)
-    assert (claims.untaken([file]), claims.recent_runs()) == ([], ["run"])
+    assert (claims.untaken([file]), claims.open_holders()) == ([], [])
 
 
 @pytest.mark.parametrize("idle_since", [0, None], ids=["stored", "from the journals"])

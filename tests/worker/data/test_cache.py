@@ -57,7 +57,8 @@ def test_a_hit_needs_neither_listing_nor_store(cache, listing):
     told = []
     with lease(cache, listing, progress=lambda *figures: told.append(figures)) as first:
         assert (first.hit, first.bytes_fetched, first.path.name) == (False, SIZE, "data")
-        assert stat.S_IMODE((first.path / "big").stat().st_mode) == 0o444
+        assert stat.S_IMODE((first.path / "big").stat().st_mode) == 0o400
+        assert stat.S_IMODE(first.path.stat().st_mode) == 0o500
     assert told[-1] == (SIZE, SIZE)
     with cache.lease(version_id(listing), None, None) as second:
         assert (second.hit, second.bytes_fetched, contents(second.path)) == (True, 0, FILES)
@@ -241,24 +242,25 @@ def as_user(uid, work):
     assert os.waitpid(pid, 0)[1] == 0
 
 
-def test_users_share_repair_and_evict_each_others_copies():
+def test_each_user_has_a_private_cache_that_its_calls_cannot_write_to():
     with tempfile.TemporaryDirectory() as shared:
         os.chmod(shared, 0o1777)
-        cache = Cache(shared, SIZE, keep_free=0)
         listing, other = publish(f"{shared}/data", FILES), publish(f"{shared}/other", {"a": b"a"})
 
-        def litter():
-            held = use(cache, listing)
-            assert held.hit
-            (held.path / "private").mkdir()
-            (held.path / "private/file").touch()
+        def work():
+            cache = Cache(shared, SIZE, keep_free=0)
+            with pytest.raises(PermissionError):
+                (use(cache, listing).path / "added").touch()
+            use(cache, other)
+            assert cache.held() == [version_id(other)]
 
-        def repair():
-            held = use(cache, listing)
-            assert (held.repaired, held.bytes_fetched, contents(held.path)) == (True, 0, FILES)
+        for uid in (50001, 50002):
+            as_user(uid, work)
+        assert {stat.S_IMODE(folder.stat().st_mode) for folder in Path(shared).glob("user-*")} == {0o700}
 
-        as_user(50001, lambda: use(cache, listing))
-        as_user(50002, litter)
-        as_user(50003, repair)
-        as_user(50004, lambda: use(cache, other))
-        assert cache.held() == [version_id(other)]
+
+def test_a_cache_that_somebody_else_has_laid_out_is_refused(cache, listing, tmp_path):
+    cache.folder.mkdir()
+    (cache.folder / f"user-{os.getuid()}").symlink_to(tmp_path)
+    with pytest.raises(ConfigError, match="belongs to another user"):
+        use(cache, listing)
