@@ -2,7 +2,7 @@
 
 Each file describes a damped spring. The first round tries a coarse range of dampings on every file, and its
 results decide the range of the second. It runs as it is on a laptop. At full size, set the `connection` param,
-and point `inputs` at your own `Input-1` ... `Input-1000`.
+and point `inputs` at your own `Input-1` ... `Input-1000`. For `reuse`, that connection names its image by digest.
 """
 
 import json

@@ -13,6 +13,7 @@ import pytest
 
 from devtools.waiting import wait_for
 from stagewise import Failure, Secret, current
+from stagewise.exceptions import ConfigError
 from tests.contract.rig import Rig
 
 SECRET = "hunter2-" + "s3cret" * 30
@@ -194,6 +195,32 @@ class BackendContract:
         assert stage.collect().error == "ValueError: ***"
         for entry in stage.store.entries(stage.folder.path + "/"):
             assert SECRET[:12].encode() not in stage.store.get(entry.key)
+
+    def test_airflows_secrets_are_handed_over_in_private_or_refused(self, rig, platform):
+        def use(password, x):
+            print("it is", password, os.environ["API_KEY"])
+            return len(password) if x else password
+
+        def plan():
+            return rig.plan(use, {"x": [1, 0]}, {"password": SECRET}, env={"API_KEY": SECRET}, batch_size=2)
+
+        if not platform.backend.takes_secrets:
+            with pytest.raises(ConfigError, match=r'pass Secret\("password"\)'):
+                plan()
+            return
+        stage = plan().start().wait()
+        length, returned = stage.collect()
+        assert (length, "holds a secret" in returned.error) == (len(SECRET), True)
+        assert "[0] it is *** ***" in stage.log
+        for entry in stage.store.entries(stage.folder.path + "/"):
+            assert SECRET[:12].encode() not in stage.store.get(entry.key)
+
+    def test_a_file_cannot_be_published_where_airflow_would_not_find_it(self, rig):
+        def publish():
+            (path := current().scratch / "report").touch()
+            return current().keep(path, to="report")
+
+        assert "removed when the call ends" in rig.run(publish).collect().error
 
     def test_a_missing_package_stops_the_stage_once(self, rig):
         stage = rig.run("not_installed.anywhere:work", {"x": range(6)}, workers=1, retries=2)
