@@ -263,7 +263,11 @@ def variable(name: str) -> str | None:
     from airflow.sdk import Variable
 
     if (value := Variable.get(name, None)) is None:
-        confirm_missing("variable", name)
+        try:
+            confirm_missing("variable", name)
+        except StoreUnavailable:
+            if (value := Variable.get(name, None)) is None:  # Another task may have just made it.
+                raise
     return None if value is None else str(value)
 
 

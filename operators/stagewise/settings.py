@@ -37,14 +37,13 @@ def installation() -> str:
     return str(name)
 
 
-def open_store(backend: Backend, *, afresh: bool = False) -> Store:
-    """A folder is made on its first use, or `afresh`. From then on it is waited for if it is away."""
+def open_store(backend: Backend) -> Store:
+    """A folder is made on its first use. From then on it is waited for if it is away."""
     store = backend.store_address().open()
     if not store.url.startswith("gs://"):
         name = STORE_VARIABLE.format(digest(store.url, 12))
-        if not (known := airflow_compat.variable(name)) or (afresh and not store.folders("")):
+        if not airflow_compat.variable(name):
             store.establish(private=backend.private_store)
-        if not known:
             Variable.set(
                 name, store.url, "Says that this store has been made. Delete this if you delete that."
             )

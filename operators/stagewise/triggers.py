@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _RESUME_SECONDS = 3
 _LOOK_SECONDS = 5
 _PAST_SECONDS = 8
+_LEVEL = re.compile(r"(?:\[\d+\] )?(WARNING|ERROR|CRITICAL) \S+: ")
 
 
 class RunTrigger(BaseTrigger):
@@ -71,7 +73,7 @@ class RunTrigger(BaseTrigger):
                 "The pool %r limits this stage only if it counts deferred tasks. Tick 'Include deferred' on it.",
                 pool,
             )
-        verdict = await self._follower.follow(lambda line: self.log.info("%s", line))
+        verdict = await self._follower.follow(self._relay)
         # Only a task's own process can fail it for good, so that verdict always resumes it, and is logged there.
         final, success = verdict.verdict == "failed", verdict.verdict == "success"
         for line in [] if final else verdict.message.splitlines():
@@ -81,6 +83,11 @@ class RunTrigger(BaseTrigger):
         else:
             await airflow_compat.hold_until(self._arguments["not_before"])
             yield TriggerEvent(dataclasses.asdict(verdict))
+
+    def _relay(self, line: str) -> None:
+        """A call's warnings must still show where Airflow logs nothing below them."""
+        level = _LEVEL.match(line)
+        getattr(self.log, level[1].lower() if level else "info")("%s", line)
 
     async def on_kill(self) -> None:
         if ti := self.task_instance:

@@ -41,7 +41,8 @@ def runs(airflow, deploy, data):
         data(name, name)
     deploy("answers.py")
     api.unpause("past")
-    names = "classes ways_in secrets own_store other_store rates two_inboxes one_inbox inbox_of_a_task clearing downloads"
+    names = "classes ways_in secrets own_store other_store rates clearing downloads "
+    names += "two_inboxes one_inbox inbox_of_a_task"
     return {name: api.trigger(name) for name in names.split()}
 
 
@@ -75,7 +76,7 @@ def test_secrets_reach_the_calls_and_nothing_else(airflow, runs):
     lengths = [len(f"pg://etl:{PASSWORD}@db/x"), len(TOKEN), len(PASSWORD), len(CAPTURED)]
     assert results(airflow, run, "query")[1] == [*lengths, "/var/lib/postgres/host"]
     assert [results(airflow, run, name)[0] for name in ("grid", "named")] == [len(TOKEN), 15]
-    assert "connecting to pg://etl:***@db/x *** *** ***" in text(run, "query.run", 1)
+    assert "connecting to *** *** *** ***" in text(run, "query.run", 1)
 
     viewer, tasks = airflow.login("viewer"), [task for task in run.tasks() if task["task_id"] != "tokens"]
     seen = [tasks, viewer.request("GET", "/stagewise/secrets/report", run_id=run.run_id)]
@@ -172,3 +173,21 @@ def test_downloads_do_not_overwrite_each_other_and_a_missing_date_is_an_error(ru
     (run := runs["downloads"]).wait("failed")
     assert "would overwrite it" in text(run, "fetch")
     assert "this run has no date" in text(run, "dated.plan")
+
+
+def test_clearing_plan_starts_afresh_over_a_damaged_journal_and_waits_for_its_store(airflow, runs):
+    (run := runs["other_store"]).wait()
+    store = airflow.home / "data/other"
+    next(store.glob("v1/runs/**/journal/0/000001")).write_text('{"kind": "wa')
+    run.clear_tasks("s.collect")
+    run.wait_for_task("s.collect", "failed")
+    assert "journal/0/000001 is damaged" in text(run, "s.collect")
+    away = store.rename(store.with_name("away"))
+    run.clear()
+    run.wait_until(
+        lambda: run.states("s.plan") == ["running"] and "is not there" in text(run, "s.plan"), "plan to wait"
+    )
+    assert not store.exists()
+    away.rename(store)
+    run.wait()
+    assert run.xcom("show") == {"values": ["other"]}

@@ -165,7 +165,7 @@ def test_the_image_is_in_the_key_wherever_it_is_named_and_a_tag_is_refused(rig):
         ComputeEngine(project="p", zones="europe-west1-b", store="gs://bucket", image="acme/train:7"),
     ):
         store, recipe = rig.backend.store_address().open(), rig.recipe(abs_of, on=on, reuse=True)
-        with pytest.raises(ConfigError, match="acme/train:7 can be moved. Name it by its digest"):
+        with pytest.raises(ConfigError, match=r"acme/train:7 can be moved. Name it by its digest"):
             store_job(store, PlanFolder("plan"), recipe, Needs(), preflight=False)
 
 

@@ -155,13 +155,19 @@ def test_every_route_refuses_strangers_and_a_viewer_cannot_rerun(airflow, browse
     viewer.page.close()
 
 
-def test_rerun_failed_clears_exactly_the_red_tasks_and_the_run_goes_green(run, admin, folder, statsd):
+def test_rerun_failed_clears_exactly_the_red_tasks_and_only_once(
+    airflow, browser, run, admin, folder, statsd
+):
     def tries():
         return {(task["task_id"], task["map_index"]): task["try_number"] for task in run.tasks()}
 
     (folder / "mended").touch()
     before, began = tries(), set(folder.glob("began-*"))
     expect(admin.stage("fit").locator(".badge")).to_have_text("failed")
+    late = Visitor(browser, airflow, "admin")
+    late.open_tab(run)
+    late.tab.get_by_role("button", name="Rerun failed").press("Enter")
+    expect(late.tab.locator("dialog")).to_contain_text("fit.run2 tasks")
     admin.tab.get_by_role("button", name="Rerun failed").press("Enter")
     expect(admin.tab.get_by_label("Use the latest code")).to_be_checked()
     expect(admin.tab.locator("dialog")).to_contain_text("fit.run2 tasks")
@@ -171,6 +177,10 @@ def test_rerun_failed_clears_exactly_the_red_tasks_and_the_run_goes_green(run, a
     assert sent.value.post_data_json["run_on_latest_version"] is True
     expect(admin.tab.locator(".badge")).to_have_text(["success", "success"], timeout=150_000)
     run.wait()
+    late.tab.locator("#rerun-confirm").click()
+    expect(late.tab.locator("dialog")).to_contain_text("nothing to rerun")
+    late.page.close()
+    assert run.state() == "success"
 
     assert sorted(int(path.name.split("-")[1]) for path in set(folder.glob("began-*")) - began) == [6, 7, 14]
     again = {

@@ -28,7 +28,7 @@ from stagewise_worker.values import StandIn
 T = TypeVar("T")
 _WAKE_SECONDS = 0.2
 _PROGRESS_SECONDS = 10
-EXIT_SECONDS = 300
+EXIT_SECONDS, _FAILED_EXIT_SECONDS = 300, 5
 
 
 class CallFailed(Exception):
@@ -128,7 +128,7 @@ class Call:
         stored = (
             self._answer_of(lambda: self._store(payload, "result")) if kind == "value" and payload else None
         )
-        if must_end and not self._let_end(tick) and kind == "value":
+        if must_end and not self._let_end(tick, failed=kind != "value") and kind == "value":
             raise CallFailed(
                 "timeout",
                 "The function returned, but a thread, process or exit handler of its own did not end. "
@@ -145,7 +145,9 @@ class Call:
         self.recorder.log.say(payload["traceback"])
         raise ConfigError(payload["error"])
 
-    def _let_end(self, tick: Callable[[], None]) -> bool:
+    def _let_end(self, tick: Callable[[], None], *, failed: bool) -> bool:
+        if failed:
+            return self.runner.end(_FAILED_EXIT_SECONDS, self.recorder.log.write, tick)
         self.recorder.log.say(
             f"[stagewise] Call {self.index} has returned. Waiting for what it left running."
         )

@@ -7,6 +7,7 @@ import gc
 import io
 import logging
 import os
+import signal
 import stat
 import sys
 import threading
@@ -65,7 +66,8 @@ class Surroundings:
         """Whether the call has left something that a script finishes as it ends. Then so must this process."""
         if self._loop:
             self._cancel_tasks()
-        if self._call_has_exit_handler or self._has_unfinished_work():
+        signal.alarm(0)
+        if self._call_has_exit_handler or self._has_unfinished_work() or any(s.closed for s in self._streams):
             return True
         with suppress(OSError):
             if not os.listdir(self._working_folder):

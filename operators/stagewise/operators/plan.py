@@ -50,11 +50,12 @@ class PlanOperator(StageOperator):
         self._await_past(context)
         with self.failing_for_good():
             self._refuse_stock_mapping()
+            self._refuse_short_wait()
             resolver = Resolver(self, context)
             recipe, run = resolver.recipe(), resolver.run()
             shared, calls = resolver.shared(), resolver.calls()
             address = recipe.backend.store_address()
-            store = settings.open_store(recipe.backend, afresh=context["ti"].max_tries != self.retries)
+            store = settings.open_store(recipe.backend)
             workers = self._first_target(context, len(calls))
             for name in store.folders(run.plans_folder)[-1:]:
                 self._discard(store, PlanFolder(run.plans_folder + name))
@@ -114,6 +115,15 @@ class PlanOperator(StageOperator):
                 f"{task.node_id} is mapped over its results, which Airflow cannot count. Make that a stage too, "
                 "or put a task between them that returns list(results)."
             )
+
+    def _refuse_short_wait(self) -> None:
+        """An edge that was made to a group around the stage has escaped `StageOutput.follow`."""
+        for task in self.upstream_list:
+            if task.wait_for_downstream and f"{self.stage_id}.collect" not in task.downstream_task_ids:
+                raise ConfigError(
+                    f"{task.task_id} has wait_for_downstream, which would look only at this stage's plan. Set it "
+                    "upstream of the stage itself too, as in that_task >> the_stage.expand(...)."
+                )
 
     def _task_name(
         self, plan: Plan, task: int, calls: Calls, shared: Mapping[str, Any], sealer: Sealer

@@ -14,8 +14,11 @@ from stagewise import Cached, Failure, File, Local, current, files, new_files, s
 DATA = os.environ["AIRFLOW_HOME"] + "/data"
 
 
-@task
 def show(**all):
+    task(shown, task_id="show")(all)
+
+
+def shown(all):
     return {name: [repr(v) if isinstance(v, Failure) else v for v in values] for name, values in all.items()}
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import fcntl
 import io
+import logging
 import os
 import shutil
 import stat
@@ -25,6 +26,7 @@ _LOCK = _OWN_FILE + "lock"
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT}
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
+_log = logging.getLogger(__name__)
 
 
 class DirectoryStore(Store):
@@ -200,7 +202,7 @@ class DirectoryStore(Store):
                 os.mkdir(os.path.join(self.url, *parts[:depth]))
 
     def _do(self, action: str, key: str, work: Callable[[], T]) -> T:
-        deadline = time.monotonic() + self._patience
+        deadline, said = time.monotonic() + self._patience, False
         while True:
             try:
                 return work()
@@ -208,6 +210,9 @@ class DirectoryStore(Store):
                 fault = self._fault(action, key, error)
                 if not isinstance(fault, StoreUnavailable) or time.monotonic() >= deadline:
                     raise fault from (None if isinstance(fault, NotFound) else error)
+                if not said:
+                    _log.warning("Waiting for the store: %s", fault)
+                said = True
             time.sleep(0.5)
 
     def _fault(self, action: str, key: str, error: OSError) -> StoreError:
