@@ -5,7 +5,9 @@ import os
 import time
 from pathlib import Path
 
+from devtools.waiting import wait_for
 from stagewise import Secret, current
+from stagewise.backends.pods.api import SECRETS
 from stagewise.backends.pods.steering import GPU, NODE_POOL
 from tests.cluster.lab import IMAGE
 from tests.cluster.scenarios import side_by_side
@@ -33,25 +35,26 @@ def a_template_reaches_a_locked_down_pod_that_ends_without_airflow(lab, new_rig)
         "volumes": [{"name": "talk", "emptyDir": {}}, {"name": "keys", "secret": {"secretName": "keys"}}],
     }
 
-    def look(token, managed):
+    def look(token, managed, password):
         import multiprocessing
         import shutil
         import tempfile
 
-        time.sleep(2)
+        time.sleep(4)
         with multiprocessing.Pool(1) as pool, tempfile.TemporaryFile():
             pool.map(abs, [-1])
         if shutil.disk_usage("/dev/shm").total <= 64 << 20:
             raise OSError("/dev/shm is too small")
         files = [Path(path).read_text() for path in ("/keys/token", "/talk/note")]
-        return os.getuid(), os.environ["PLAIN"], token, managed, *files
+        return os.getuid(), os.environ["PLAIN"], token, managed, password[::-1], *files
 
     rig = new_rig(lab.gke(template=template, labels={"team": "vision"}))
-    shared = {"token": Secret("keys", key="token"), "managed": Secret("managed")}
+    shared = {"token": Secret("keys", key="token"), "managed": Secret("managed"), "password": "made-up-42"}
     stage = rig.plan(
         look, shared=shared, cpu=0.5, memory="300Mi", run={"run_id": "manual__12:00+00:00"}
     ).start()
     pod = lab.pod(installation=rig.installation, dag="dag", stage="stage0", task=0)
+    wait_for(lambda: stage.tasks[0].state().attempt.start, "the worker to start", 120)
     stage.tasks[0].abandon()
     assert pod["metadata"]["labels"]["team"] == "vision"
     assert pod["metadata"]["annotations"]["stagewise/run"] == "manual__12:00+00:00"
@@ -60,16 +63,22 @@ def a_template_reaches_a_locked_down_pod_that_ends_without_airflow(lab, new_rig)
         "requests": {"cpu": "500m", "memory": "314572800"},
         "limits": {"memory": "314572800"},
     }
+    assert "made-up-42" not in str(pod)
     lab.wait_for_success(plan=stage.folder.id)
+    (vault,) = (volume["secret"] for volume in pod["spec"]["volumes"] if volume["name"] == "stagewise-vault")
+    secret = f"{SECRETS}/{vault['secretName']}"
+    assert lab.api.find("GET", secret)
     seen = stage.start().wait().collect()
     assert seen == (
         1234,
         "from the template",
         "from a volume",
         "from Secret Manager",
+        "24-pu-edam",
         "from a volume",
         "hello\n",
     )
+    wait_for(lambda: not lab.api.find("GET", secret), "the Secret to go with its pod", interval=0.5)
 
 
 def prefer_require_and_node_pool_choose_the_node(lab, new_rig):

@@ -169,7 +169,7 @@ def context_variable(x):
 
 @case
 def decimal_precision(x):
-    before = str(decimal.Decimal(1) / 3)
+    before = len(str(decimal.Decimal(1) / 3))
     decimal.getcontext().prec = 3
     return before
 
