@@ -19,6 +19,7 @@ from stagewise_worker.stores.base import PATIENCE, Store
 
 DEFAULT_CONNECTION = "stagewise_default"
 INSTALLATION_VARIABLE = "stagewise_installation"
+_CANDIDATE, _RACE_SECONDS = "stagewise_candidate_", 10
 STORE_VARIABLE = "stagewise_store_{}"
 
 
@@ -27,14 +28,25 @@ def installation() -> str:
     name = conf.get("stagewise", "installation", fallback="") or airflow_compat.variable(
         INSTALLATION_VARIABLE
     )
-    if not name:
-        Variable.set(
-            INSTALLATION_VARIABLE, uuid.uuid4().hex[:12], "Names this Airflow in stagewise's stores."
-        )
-        # Variables have no create-if-absent. If the first stages raced here, let them agree on the last write.
-        time.sleep(1)
-        name = Variable.get(INSTALLATION_VARIABLE)
-    return str(name)
+    return str(name or _name_installation())
+
+
+def _name_installation() -> str:
+    """Variables have no create-if-absent. Of tasks that race here, at most one can find itself the only candidate."""
+    own = _CANDIDATE + uuid.uuid4().hex[:12]
+    Variable.set(own, "soon gone")
+    deadline = time.monotonic() + _RACE_SECONDS
+    while True:
+        candidates = list(Variable.keys(_CANDIDATE))
+        if name := airflow_compat.variable(INSTALLATION_VARIABLE):
+            break
+        if candidates == [own] or time.monotonic() > deadline:
+            name = min(candidates).removeprefix(_CANDIDATE)
+            Variable.set(INSTALLATION_VARIABLE, name, "Names this Airflow in stagewise's stores.")
+            break
+        time.sleep(0.5)
+    Variable.delete(own)
+    return name
 
 
 def open_store(backend: Backend) -> Store:

@@ -143,6 +143,7 @@ def test_seeds_at_the_top_of_the_dag_file_repeat_and_one_from_the_clock_does_not
             "import numpy\nnumpy.set_printoptions(precision=8)\nwork = lambda: numpy.ones(1)",
             "Line 2 .* Move that",
         ),
+        ("import numpy\ndef up():\n  if 1: numpy.seterr()\nup()\nwork = lambda: numpy.ones(1)", "Line 3 "),
         ("work = lambda: globals().get('A')", r"calls globals\(\)"),
         ("def work(params={'a': 1}): pass", "has a default for 'params'"),
         ("def work(ti=None): pass", "gives a task but not a stage"),
@@ -181,3 +182,59 @@ def test_each_call_of_the_plain_function_has_a_fresh_current():
     (first, here), (second, there) = count.function(), count.function()
     assert (first, second, asyncio.run(gathered())) == (1, 1, [1, 1])
     assert here != there
+
+
+def test_once_shares_each_calls_globals_and_may_not_fill_a_class(rig, dag_file):
+    source = """
+        import random
+        from stagewise import current
+        K, RANDOM = 0, random.Random()
+        class Model:
+            weights = None
+        def load():
+            return (lambda: K), RANDOM.random()
+        def fill():
+            Model.weights = 5
+        def work(x):
+            global K
+            get, drawn = current().once(fill if x == 3 else load)
+            K = x
+            return get(), drawn
+    """
+    first, second, refused = batch(rig, dag_file(source).work, [1, 2, 3])
+    assert (first[0], second[0], first[1]) == (1, 2, second[1])
+    assert "changes a variable from outside it" in refused.error
+
+
+def test_each_way_of_setting_up_a_neighbour_or_a_variable_reaches_the_call(rig, write, dag_file):
+    helper = """
+        import functools
+        ITEMS, MISSING = [], object()
+        def get(items=ITEMS):
+            return list(items), MISSING, get.factor
+        get.factor = 1
+        @functools.singledispatch
+        def show(value):
+            return "anything"
+    """
+    source = """
+        import os, setup_helper
+        from setup_helper import MISSING
+        setup_helper.ITEMS.append("a")
+        setup_helper.get.factor = 10
+        setup_helper.show.register(int, lambda value: "a number")
+        os.environ["APART_UNNAMED"] = "set"
+        if "APART_MODE" not in os.environ:
+            os.environ["APART_MODE"] = "prod"
+        DATABASE = {"password": "Literal-pw-4411"}
+        def work(x):
+            items, missing, factor = setup_helper.get()
+            print(DATABASE)
+            return items, missing is MISSING, factor, setup_helper.show(x), os.getenv("APART_MODE")
+    """
+    write("setup_helper.py", helper)
+    staged = rig.plan(dag_file(source).work, {"x": [1, 2]}, batch_size=2)
+    assert [os.environ.pop(name) for name in ("APART_UNNAMED", "APART_MODE")] == ["set", "prod"]
+    assert list(staged.start().wait().collect()) == [(["a"], True, 10, "a number", "prod")] * 2
+    assert staged.job.env["APART_UNNAMED"] == "set"
+    assert "[0] {'password': '***'}" in staged.log

@@ -27,7 +27,7 @@ VMS = ComputeEngine(project="p", zones="europe-west1-b", store="gs://bucket", im
 
 @pytest.fixture
 def masked():
-    _secrets_masker().add_mask([PASSWORD, "postgres"])
+    _secrets_masker().add_mask([PASSWORD, "postgres", "Ab3$xyz"])
     yield
     reset_secrets_masker()
 
@@ -41,10 +41,16 @@ def encode(rig, on, value, name="dsn_of"):
 def test_only_real_secrets_count(masked):
     sealer = Sealer()
     sealer.note_template("{{ conn.db.password }}!", "postgres!")
-    secret = [(f"x{PASSWORD}", "a"), ("pg://u:postgres@h", "a"), ("postgres!", "a"), ("hello", "PGPASSWORD")]
+    secret = [
+        (f"x{PASSWORD}", "a"),
+        ("pg://u:postgres@h", "a"),
+        ("postgres!", "a"),
+        ("hello", "PGPASSWORD"),
+        ("Ab3$xyz", "a"),
+    ]
     innocent = [("/var/lib/postgres", "a"), ("bert-base-uncased", "tokenizer"), ("<pad>", "pad_token")]
     innocent += [("/run/keys/db", "password_file"), ("airflow", "password")]
-    assert [bool(sealer.secrets_in(text, (name,))) for text, name in secret + innocent] == [True] * 4 + [
+    assert [bool(sealer.secrets_in(text, (name,))) for text, name in secret + innocent] == [True] * 5 + [
         False
     ] * 5
 
@@ -189,3 +195,8 @@ def test_a_checkpoint_outlives_only_a_clear_that_changes_nothing(rig):
     for change, found in [({}, "saved"), ({"env": {"A": "1"}}, "None"), ({"shared": {"tag": 2}}, "None")]:
         staged.tasks[0].clear(work, **change)
         assert staged.wait().collect().error == f"ValueError: {found}"
+
+
+def test_the_passwords_in_the_triggerers_environment_are_masked_on_local(rig, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_X", "pg://u:Env-conn-pw-123@host")
+    assert "pg://u:***@host" in rig.run(lambda: print(os.environ["AIRFLOW_CONN_X"])).log

@@ -10,7 +10,10 @@ run = with_own_call(commands.run)
 HOSTILE = "a  b; echo second $(echo c) `echo d` '\"\\ * $HOME"
 
 
-@pytest.mark.parametrize("shell", [["sh", "-c"], ["env", "-i", "/bin/bash", "-euo", "pipefail", "-c"]])
+@pytest.mark.parametrize(
+    "shell",
+    [["sh", "-c"], ["env", "-i", "/bin/bash", "-euo", "pipefail", "-c"], ["flock", "-s", "/dev/null", "-c"]],
+)
 @pytest.mark.parametrize(
     "script",
     [
@@ -53,6 +56,9 @@ def test_what_would_be_damaged_is_an_error(command, value, message):
         run(command, x=value)
 
 
-def test_a_field_that_no_quoting_can_protect_is_refused_before_the_run():
+@pytest.mark.parametrize(
+    "script", ["cat <<'END'\n{x}\nEND", "xargs sh -c 'echo {x}'", "cat <<A-B\n$(echo {x})\nA-B"]
+)
+def test_a_field_that_no_quoting_can_protect_is_refused_before_the_run(script):
     with pytest.raises(StagewiseError, match="quoted here-document"):
-        commands.check(["sh", "-c", "cat <<'END'\n{x}\nEND"])
+        commands.check(["sh", "-c", script])

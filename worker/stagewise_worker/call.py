@@ -158,7 +158,7 @@ class Call:
         if self.runner.secrets and holds_any(data, self.runner.secrets):
             raise _HoldsSecret(
                 f"The {role} holds a secret, which must not be written to the store. Leave it out, and give it "
-                "to each stage that needs it."
+                "to each stage that needs it. If it only has a name such as `token` or `password`, rename it."
             )
         return self.recorder.blobs.add(data, alone=alone)
 

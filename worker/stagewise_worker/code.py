@@ -13,6 +13,7 @@ import linecache
 import os
 import pickle
 import sys
+import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -24,6 +25,7 @@ from stagewise_worker.data.references import File
 from stagewise_worker.definitions import recache
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.formats import OFFERED
+from stagewise_worker.once import memo
 from stagewise_worker.parameters import RUN_VALUES, Parameters
 from stagewise_worker.secret import Sealed
 from stagewise_worker.shim import DeclaredStage
@@ -50,6 +52,9 @@ class Code:
         for file, lines in entry.get("sources", {}).items():
             # With no time of change, linecache does not look for the file.
             linecache.cache[file] = (0, None, lines, file)
+        self._homes: list[tuple[dict[str, Any], set[str]]] = []
+        """Each module's globals, which a function that `once` holds shares with later calls; and their names."""
+        self._originals: dict[tuple[Any, ...], Any] = {}
         pickled = folder / "function.pickle"
         self._pickle = pickled.read_bytes() if pickled.exists() else None
 
@@ -97,15 +102,34 @@ class Code:
             values.require_python(entry["python"], "The function")
         unpickler = _Unpickler(io.BytesIO(self._pickle or b""))
         unpickler.fillers = {SEALED: lambda id: unseal(Sealed(id)), BESIDE: self._beside}
+        unpickler.homes, unpickler.places = self._homes, {}
         function, travelled, *rest = unpickler.load()
+        for home, names in self._homes:
+            names.update(() if names else home)
+            for name in home.keys() - names:
+                del home[name]
         state: dict[str, Any] = rest[0] if rest else {"settings": _as_attributes(travelled, entry["stubs"])}
         for definition, name in state.get("local classes", ()):
             definitions.local_classes.add(definition, name)
         for module, path, value in state.get("settings", ()):
-            setattr(functools.reduce(getattr, path[:-1], importlib.import_module(module)), path[-1], value)
+            self._set(module, path, value, in_place=(module, path) in state.get("in place", ()))
+        memo.settings = [value for *_, value in state.get("settings", ()) if not callable(value)]
         if "decimal" in state:
             importlib.import_module("decimal").setcontext(state["decimal"])
         return function, state.get("seeded", {})
+
+    def _set(self, module: str, path: tuple[str, ...], value: Any, *, in_place: bool) -> None:
+        owner = functools.reduce(getattr, path[:-1], importlib.import_module(module))
+        if path[-1] == "registry" and isinstance(owner, types.FunctionType):
+            for cls, function in value.items():
+                vars(owner)["register"](cls, function)
+            return
+        if in_place:  # A default argument or a closure may hold the module's first object.
+            original = self._originals.setdefault((module, *path), getattr(owner, path[-1], value))
+            if type(original) is type(value) and original is not value:
+                original.clear()
+                (original.extend if isinstance(original, list) else original.update)(value)
+        setattr(owner, path[-1], value)
 
     def _beside(self, root: str, relative: str, is_path: bool) -> str | Path:
         if not self._entry["beside travelled"] and not os.path.isdir(root):
@@ -119,6 +143,19 @@ class Code:
 
 class _Unpickler(pickle.Unpickler):
     fillers: dict[str, Callable[..., Any]]
+    homes: list[tuple[dict[str, Any], set[str]]]
+    places: dict[int, int]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_make_function":
+            return found
+        return lambda code, names, *rest: found(code, self._home(names), *rest)
+
+    def _home(self, names: dict[str, Any]) -> dict[str, Any]:
+        if (place := self.places.setdefault(id(names), len(self.places))) == len(self.homes):
+            self.homes.append((names, set()))
+        return self.homes[place][0]
 
     def persistent_load(self, pid: Any) -> Any:
         kind, *details = json.loads(pid)

@@ -39,12 +39,13 @@ def field_names(command: Sequence[str]) -> list[str]:
 def check(command: Sequence[str]) -> None:
     """Refuse a field in a place of a shell's script where nothing can stand for its value."""
     if (position := shell.script_position(command)) is not None:
-        kinds = shell.quoting(command[position])
+        unsafe = shell.unsafe_places(command[position])
         for match in _FIELD.finditer(command[position]):
-            if match[2] and kinds[match.start()] == shell.LITERAL:
+            if match[2] and match.start() in unsafe:
                 raise CannotCall(
-                    f"{match[0]} is inside $'...' or a quoted here-document, where the shell cannot be given a "
-                    "value safely. Move it out of those quotes."
+                    f"{match[0]} is in a part of the script, such as a quoted here-document or a second shell's "
+                    f"script, where its value would not stay one word. Begin with `export v={match[0]};`, and "
+                    'write "$v" there.'
                 )
 
 

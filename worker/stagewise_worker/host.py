@@ -27,7 +27,15 @@ from stagewise_worker.layout import PlanFolder, digest
 from stagewise_worker.logs import Masker
 from stagewise_worker.presence import Presence
 from stagewise_worker.process import RunnerPool, RunnerProcess
-from stagewise_worker.secret import VAULTS_VARIABLE, Sealed, Secret, Vault, from_environment, hidden_value
+from stagewise_worker.secret import (
+    VAULTS_VARIABLE,
+    Sealed,
+    Secret,
+    Vault,
+    from_environment,
+    hidden_value,
+    inherited_secrets,
+)
 from stagewise_worker.stores import open_store
 from stagewise_worker.values import STORE_VARIABLE
 
@@ -170,7 +178,7 @@ class Host:
         env[STORE_VARIABLE] = self.store.url
         if devices is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(visible_devices(devices))
-        secrets = set(vault.masks)
+        secrets = {*vault.masks, *inherited_secrets()}
         for name, value in job.env.items():
             if isinstance(value, str):
                 env[name] = value
@@ -182,6 +190,7 @@ class Host:
         mask = Masker()
         for secret in secrets:
             mask.add(secret)
+            self.mask.add(secret)
         setup = {
             "code": self._unpacked(job.code),
             "machine": self.settings.machine,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import inspect
 import io
 import os
+import random
 import threading
 import types
 from collections.abc import Callable, Coroutine, Iterator
@@ -33,6 +35,8 @@ class Memo:
         """How many loaders are running."""
         self.around: Callable[[], Any] = _nothing_to_replay
         """Gives a context for a loader to run in. Its value redoes, for a later call, what the loader did."""
+        self.settings: list[Any] = []
+        """What the DAG file has set on other modules, which any loader may use."""
         self.strict = False
         """Whether each call gets globals of its own, so that what a loader does to them is lost."""
 
@@ -47,21 +51,24 @@ class Memo:
         return value.get() if isinstance(value, _Awaited) else value
 
     def _load(self, key: Any, load: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        before = self._key(self.settings, ())
         with self._running() as replay:
             value = load(*args)
         if inspect.iscoroutine(value):
-            value = _Awaited(self._finish(value, key, load))
+            value = _Awaited(self._finish(value, key, load, before))
         else:
-            self._accept(value, key, load)
+            self._accept(value, key, load, before)
         # The arguments are kept, so that no id in the key comes round again.
         self._held[key] = value, replay, (load, args)
         return value
 
-    async def _finish(self, loading: Coroutine[Any, Any, Any], key: Any, load: Callable[..., Any]) -> Any:
+    async def _finish(
+        self, loading: Coroutine[Any, Any, Any], key: Any, load: Callable[..., Any], before: Any
+    ) -> Any:
         try:
             with self._running() as replay:
                 value = await loading
-            self._accept(value, key, load)
+            self._accept(value, key, load, before)
         except BaseException:
             del self._held[key]
             raise
@@ -69,13 +76,13 @@ class Memo:
         self._held[key] = awaited, replay, kept
         return value
 
-    def _accept(self, value: Any, key: Any, load: Callable[..., Any]) -> None:
+    def _accept(self, value: Any, key: Any, load: Callable[..., Any], before: Any) -> None:
         name = getattr(load, "__name__", "the function")
         if isinstance(value, _USED_UP):
             raise ConfigError(
                 f"once({name}) gave an iterator, which the first call would use up. Return a list."
             )
-        if self.strict and self._key(load, ()) != key[0]:
+        if self.strict and (self._key(load, ()), self._key(self.settings, ())) != (key[0], before):
             raise ConfigError(
                 f"once({name}) changes a variable from outside it, and later calls would not see that. "
                 "Have it return what it makes."
@@ -107,6 +114,15 @@ class Memo:
             return self._key([value.__func__, value.__self__], within)
         if isinstance(value, (str, os.PathLike)) and _is_in_working_folder(value):
             return os.path.abspath(value)
+        if isinstance(value, type) and travels_by_value(value):
+            members = {
+                name: each for name, each in vars(value).items() if not name.startswith(("__", "_abc"))
+            }
+            return value, self._key([] if isinstance(value, enum.EnumMeta) else members, within)
+        if isinstance(value, (classmethod, staticmethod, property)):
+            return self._key(getattr(value, "__func__", None) or getattr(value, "fget", None), within)
+        if isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
+            return type(value)  # An unseeded one is another in each call.
         return value if isinstance(value, _NAMED) else self._key_of_object(value)
 
     def _key_of_object(self, value: Any) -> Any:

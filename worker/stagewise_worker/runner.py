@@ -125,6 +125,9 @@ class RunningCall(context.Call):
         pickles = code.matching(function, pickles)
         arguments = {name: values.load(data, self.fetch) for name, data in pickles.items()}
         self._channel.tell("begin", preview_arguments(arguments, self._mask), list(arguments))
+        if File.in_reusable_call:
+            for path in _default_paths(function, arguments):
+                self.note_dependence(path)
         result = function(**arguments)
         if inspect.iscoroutine(result):
             result = finish(result)
@@ -161,6 +164,13 @@ class RunningCall(context.Call):
                 remove(self.scratch)
 
 
+def _default_paths(function: Callable[..., Any], given: dict[str, Any]) -> list[Path]:
+    if not (getattr(function, "__defaults__", None) or getattr(function, "__kwdefaults__", None)):
+        return []
+    parameters = inspect.signature(function).parameters.values()
+    return [each.default for each in parameters if isinstance(each.default, Path) and each.name not in given]
+
+
 class Unpicklable(StagewiseError):
     pass
 
@@ -179,8 +189,10 @@ def _pickled(value: Any, role: str, folder: Path) -> bytes | Path:
 
 def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(Exception):
+        try:  # noqa: SIM105 (`suppress` would be a tenth of a short call's cost)
             stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            pass
 
 
 def _usage() -> tuple[float, int]:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from stagewise_worker.errors import ConfigError
 from stagewise_worker.layout import digest
 from stagewise_worker.values import StandIn
 
+_PASSWORD = re.compile(r'://[^:/@]*:([^@]+)@|"password": *"([^"]+)"')
+_SECRET_NAME = re.compile(r"(PASSWORD|SECRET|TOKEN|(FERNET|SECRET|API|ACCESS)_KEY)$")
 VAULTS_VARIABLE = "STAGEWISE_VAULTS"
 """Names a machine's private folder, in which each attempt finds its `Vault` under its own id."""
 
@@ -68,7 +72,18 @@ def hidden_value(fields: dict[str, Any]) -> Secret | Sealed:
 
 def is_distinctive(secret: str) -> bool:
     """Whether text that holds it must have got it from there. A word such as `postgres` is in innocent paths."""
-    return len(secret) >= 16 or (len(secret) >= 8 and not (secret.isalpha() or secret.isdigit()))
+    is_word = secret.isalpha() and (secret.islower() or secret.istitle() or secret.isupper())
+    return len(secret) >= 16 or (len(secret) >= 6 and not (is_word or secret.isdigit()))
+
+
+def inherited_secrets() -> set[str]:
+    """Airflow's own, among the variables that a machine of `Local` gets from the triggerer."""
+    found: set[str] = set()
+    for name, value in os.environ.items():
+        if name.startswith("AIRFLOW"):
+            found.update(each for pair in _PASSWORD.findall(value) for each in (*pair, unquote(pair[0])))
+            found.update([value] if _SECRET_NAME.search(name) else ())
+    return set(filter(is_distinctive, found))
 
 
 def holds_any(data: bytes | Path, secrets: Iterable[str]) -> bool:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 BARE, SINGLE, DOUBLE, ARITHMETIC, DOCUMENT, LITERAL, COMMENT = range(7)
 _SHELLS = {"sh", "bash", "dash", "ash", "ksh", "zsh"}
-_DOCUMENT = re.compile(r"""<<-?[ \t]*(['"\\]?)(\w+)['"]?""")
+_DOCUMENT = re.compile(r"""<<-?[ \t]*(['"\\]?)([^\s;&|<>()'"]+)['"]?""")
+_INNER_SCRIPT = re.compile(r"""\b(ba|da|a|k|z)?sh\s+(-\w+\s+)*-\w*c\s+('[^']*'|"(?:\\.|[^"\\])*")""")
+_UNCLEAR = re.compile(r"\$\(\s*case\b.*?\besac\b", re.DOTALL)
+_SUBSTITUTION = re.compile(r"\$\([^)]*\)|`[^`]*`")
 _OPENERS = {"$((": (ARITHMETIC, "))"), "$(": (BARE, ")"), "`": (BARE, "`")}
 _BARE_OPENERS = {"$'": (LITERAL, "'"), "'": (SINGLE, "'"), '"': (DOUBLE, '"'), "((": (ARITHMETIC, "))")}
 
@@ -16,12 +20,18 @@ _BARE_OPENERS = {"$'": (LITERAL, "'"), "'": (SINGLE, "'"), '"': (DOUBLE, '"'), "
 def script_position(command: Sequence[str]) -> int | None:
     """The shell may follow another program, as in `timeout 60 bash -euo pipefail -c SCRIPT`."""
     for start, word in enumerate(command):
+        own = list(takewhile(lambda each: each != "-c", command[start:]))
+        has_script = (
+            start + len(own) + 1 < len(command) and sum(not each.startswith("-") for each in own) <= 2
+        )
+        if posixpath.basename(word) in ("flock", "su", "runuser") and has_script:
+            return start + len(own) + 1
         if posixpath.basename(word) not in _SHELLS:
             continue
         has_script = takes_value = False
         for position, option in enumerate(command[start + 1 :], start + 1):
             if takes_value or option.startswith("--"):
-                takes_value = False
+                takes_value = option in ("--rcfile", "--init-file")
             elif re.fullmatch(r"[-+][A-Za-z]+", option):
                 has_script, takes_value = has_script or "c" in option, option[-1] in "oO"
             elif has_script:
@@ -52,9 +62,18 @@ def quoting(script: str) -> list[int]:
         kinds += [kind] * len(taken)
         while taken == "\n" and documents and stack[-1][0] == BARE:
             kind, end = documents.pop(0)
-            found = re.compile(rf"^\t*{end}$", re.MULTILINE).search(script, len(kinds))
+            found = re.compile(rf"^\t*{re.escape(end)}$", re.MULTILINE).search(script, len(kinds))
             kinds += [kind] * ((found.end() if found else len(script)) - len(kinds))
     return kinds
+
+
+def unsafe_places(script: str) -> set[int]:
+    """Where nothing can stand for a value: it would not be filled in, or would be split or read as code."""
+    kinds = quoting(script)
+    spans = [match.span(3) for match in _INNER_SCRIPT.finditer(script)]
+    spans += [match.span() for match in _UNCLEAR.finditer(script)]
+    spans += [match.span() for match in _SUBSTITUTION.finditer(script) if kinds[match.start()] == DOCUMENT]
+    return {at for at, kind in enumerate(kinds) if kind == LITERAL}.union(*(range(*span) for span in spans))
 
 
 def _opened(script: str, at: int, kind: int) -> tuple[str, tuple[int, str]] | None:

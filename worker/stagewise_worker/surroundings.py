@@ -79,7 +79,12 @@ class Surroundings:
 
     def holds_unwritten(self) -> bool:
         """Whether something may be written only as this process ends, so that it cannot wait for another task."""
-        return self._has_exit_handler or any(map(_is_open_for_writing, gc.get_objects()))
+        frames = sys._current_frames()
+        pooled = (
+            frames.get(thread.ident or 0) for thread in threading.enumerate() if _waits_in_a_pool(thread)
+        )
+        is_busy = any(frame and frame.f_code.co_name != "_worker" for frame in pooled)
+        return self._has_exit_handler or is_busy or any(map(_is_open_for_writing, gc.get_objects()))
 
     def finish(self, awaitable: Any) -> Any:
         """All calls share one event loop, to which a client that `once` holds may be tied."""

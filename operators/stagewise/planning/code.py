@@ -192,6 +192,7 @@ def _state(found: Needs, settings: dict[Place, Any], pickler: Pickler) -> dict[s
         "settings": [
             (module, path, value) for (module, path), value in sorted(settings.items(), key=lambda s: s[0])
         ],
+        "in place": sorted(pickler.effects.in_place),
         "seeded": pickler.effects.seeded(),
     }
     if decimal := sys.modules.get("decimal"):

@@ -15,7 +15,7 @@ import sys
 import time
 import types
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,11 +23,15 @@ from typing import Any
 from stagewise.planning import generators
 from stagewise.planning.fingerprint import Unstable, fingerprint
 from stagewise.planning.modules import DagFolder
+from stagewise.planning.sealing import names_a_secret
 from stagewise_worker import randomness
 from stagewise_worker.errors import ConfigError
 
 Place = tuple[str, tuple[str, ...]]
 """A module, and the path to an attribute of it or of one of its classes."""
+_OF_THE_HOST = re.compile(
+    r"(?i)^_?(AIRFLOW|PYTHON|LD_|STAGEWISE|CUDA_VISIBLE|GCE_)|(PATH|HOME|DIR|CREDENTIALS|CONFIG|PROXY)$"
+)
 _ABOUT_AIRFLOW = {"os", "sys", "logging", "warnings", "airflow", "stagewise", "decimal", "builtins"}
 
 
@@ -45,6 +49,8 @@ class Effects:
         self._folder = folder
         self._module = folder.dag_module()
         self._source = folder.dag_source()
+        self.in_place: set[Place] = set()
+        """The lists, dicts and sets among the `settings` that it has changed rather than replaced."""
 
     def settings(self, first: Iterable[str], shipped: Collection[str]) -> dict[Place, Any]:
         """What the DAG file has set on the modules that travel, with the values. A machine imports `first` first."""
@@ -62,10 +68,18 @@ class Effects:
         }
 
     def variables(self, mentioned: Collection[str]) -> dict[str, str]:
-        """Those of the environment that the DAG file sets, and that the stage's code names."""
-        if not (self._module and (names := os.environ.keys() & mentioned)):
+        """Those of the environment that the DAG file sets. One about Airflow's own host must be `mentioned` too."""
+        if not self._module or not any(re.search("environ|dotenv", text) for text in self._sources()):
             return {}
-        return {name: os.environ[name] for name in sorted(names & self._reruns[0].variables)}
+        names = set(self._reruns[0].variables)
+        if unsure := (os.environ.keys() & mentioned) - names:
+            with suppress(ConfigError):  # It may set a variable only if it finds none.
+                names |= self._rerun([], [], hidden_variables=unsure).variables
+        return {
+            name: os.environ[name]
+            for name in sorted(names & os.environ.keys())
+            if name in mentioned or not (_OF_THE_HOST.search(name) or names_a_secret(name))
+        }
 
     def seeded(self) -> dict[str, Any]:
         """The states of the hidden generators that the DAG file seeds."""
@@ -92,10 +106,11 @@ class Effects:
 
     def refuse_lost_options(self, used: Collection[str]) -> None:
         """Such as `pandas.set_option(...)`, which a machine would run without."""
-        for statement in ast.parse(self._source).body:
+        for statement in _run_while_parsing(ast.parse(self._source)):
             for target in _set_by(statement):
                 package = self._package_of(target)
-                if (
+                raises_warnings = package == "warnings" and "'error'" in ast.unparse(statement)
+                if raises_warnings or (
                     package in used
                     and package not in _ABOUT_AIRFLOW
                     and not self._folder.holds_module(package)
@@ -133,11 +148,11 @@ class Effects:
             return [first]
         return [first, self._rerun([], [])]
 
-    def _rerun(self, first: list[str], loaded: list[str]) -> _Rerun:
+    def _rerun(self, first: list[str], loaded: list[str], hidden_variables: Collection[str] = ()) -> _Rerun:
         assert self._module is not None
         run, older = _Rerun(), {id(each): each for each in generators.all_generators()}
         name = self._module.__name__.replace("__main__", "unusual_prefix_0_main")
-        with _afresh([*self._folder.in_memory(), name]), _recording(run.variables):
+        with _afresh([*self._folder.in_memory(), name]), _recording(run.variables, hidden_variables):
             hidden = randomness.states()
             before: dict[str, dict[Place, str]] = {}
             for group in (first, loaded):
@@ -145,6 +160,7 @@ class Effects:
                     _again(each, lambda: importlib.import_module(each))  # noqa: B023
                 for each in {*loaded} & sys.modules.keys():
                     before.setdefault(each, _marks(each))
+            objects = {place: value for each in loaded for place, value in _attributes(each)}
             module = sys.modules[name] = types.ModuleType(name)
             module.__file__ = self._module.__file__
             code = compile(self._source, str(module.__file__), "exec", dont_inherit=True)
@@ -156,6 +172,12 @@ class Effects:
                 for place, mark in _marks(each).items()
                 if pristine.get(place) != mark
             }
+            same = (
+                place for each in loaded for place, value in _attributes(each) if objects.get(place) is value
+            )
+            self.in_place |= {
+                place for place in same if type(objects.get(place)) in (list, dict, set)
+            } & run.places
             run.generators = {
                 generators.state_of(g) for g in generators.all_generators() if id(g) not in older
             }
@@ -200,13 +222,19 @@ def _afresh(modules: list[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _recording(names: set[str]) -> Iterator[None]:
+def _recording(names: set[str], hidden: Collection[str]) -> Iterator[None]:
     plain: Any = type(os.environ)
 
     class Recording(plain):  # type: ignore[misc]
         def __setitem__(self, name: str, value: str) -> None:
             names.add(name)
             super().__setitem__(name, value)
+
+        def __contains__(self, name: object) -> bool:
+            return (name not in hidden or name in names) and super().__contains__(name)
+
+        def get(self, name: str, default: Any = None) -> Any:
+            return super().get(name, default) if name in self else default
 
         def setdefault(self, name: str, value: str) -> Any:
             names.add(name)
@@ -223,8 +251,10 @@ def _attributes(module: str) -> Iterator[tuple[Place, Any]]:
     for name, value in list(vars(sys.modules[module]).items()):
         if not name.startswith("__") and not isinstance(value, types.ModuleType):
             yield (module, (name,)), value
-            if isinstance(value, type) and value.__module__ == module:
+            if isinstance(value, (type, types.FunctionType)) and value.__module__ == module:
                 members = vars(value).items()
+                if hasattr(value, "dispatch") and "registry" in vars(value) and not isinstance(value, type):
+                    members = {"registry": dict(vars(value)["registry"])}.items()
                 yield from (
                     ((module, (name, key)), each)
                     for key, each in members
@@ -233,13 +263,32 @@ def _attributes(module: str) -> Iterator[tuple[Place, Any]]:
 
 
 def _marks(module: str) -> dict[Place, str]:
-    def mark(value: Any) -> str:
+    def mark(value: Any, depth: int = 2) -> str:
         try:
             return fingerprint(value)
         except Unstable:
-            return type(value).__qualname__
+            inside = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            parts = [f"{key} {mark(each, depth - 1)}" for key, each in list(inside.items())] if depth else []
+            return " ".join([type(value).__qualname__, *parts])
 
     return {place: mark(value) for place, value in _attributes(module)}
+
+
+def _run_while_parsing(module: ast.Module) -> Iterator[ast.stmt]:
+    """Its statements at any depth, with those of its own functions that it calls, and of those under `@dag`."""
+    functions = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
+    waiting: list[ast.AST] = list(module.body)
+    while waiting:
+        node = waiting.pop(0)
+        called = functions.pop(getattr(node.func, "id", ""), None) if isinstance(node, ast.Call) else None
+        if called and all(
+            re.match(r"(\w+\.)*(dag|task_group)\b", ast.unparse(d)) for d in called.decorator_list
+        ):
+            waiting += called.body
+        if isinstance(node, ast.stmt):
+            yield node
+        if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
+            waiting += ast.iter_child_nodes(node)
 
 
 def _set_by(statement: ast.stmt) -> list[ast.expr]:
@@ -247,4 +296,10 @@ def _set_by(statement: ast.stmt) -> list[ast.expr]:
         return [target for target in statement.targets if isinstance(target, (ast.Attribute, ast.Subscript))]
     call = statement.value if isinstance(statement, ast.Expr) else None
     name = ast.unparse(call.func).rpartition(".")[2] if isinstance(call, ast.Call) else ""
-    return [call.func] if isinstance(call, ast.Call) and name.startswith("set") and "seed" not in name else []
+    return (
+        [call.func]
+        if isinstance(call, ast.Call)
+        and name.startswith(("set", "simplefilter", "filterwarnings"))
+        and "seed" not in name
+        else []
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import sys
 import types
 from collections.abc import Callable, Collection
 from pathlib import PosixPath
@@ -11,12 +12,12 @@ from typing import Any
 
 from stagewise.planning.effects import Effects
 from stagewise.planning.modules import MAX_CODE_BYTES, DagFolder
-from stagewise.planning.sealing import Sealer
+from stagewise.planning.sealing import Sealer, names_a_secret
 from stagewise_worker.code import BESIDE, SEALED
 from stagewise_worker.definitions import DefinitionPickler, captured, travels_by_value
 from stagewise_worker.describe import size_text
 from stagewise_worker.errors import ConfigError, StagewiseError
-from stagewise_worker.secret import Sealed, Secret
+from stagewise_worker.secret import Sealed, Secret, is_distinctive
 from stagewise_worker.stores.base import to_json
 
 _DEFINITIONS = (type, types.FunctionType, types.ModuleType)
@@ -105,11 +106,21 @@ class _Pickler(DefinitionPickler):
         self._owner = owner
         self._found = found
         self._moved = moved
+        self._names: dict[int, str] = {}
+        """By the id of a text: the key, such as `password`, that it stands under."""
+        self._annotations: set[int] = set()
 
     def persistent_id(self, obj: Any) -> bytes | None:
+        if type(obj) is dict and id(obj) not in self._annotations:
+            named = ((key, text) for key, text in obj.items() if type(text) is str and " " not in text)
+            self._names.update(
+                (id(text), key) for key, text in named if names_a_secret(key) and is_distinctive(text)
+            )
         if type(obj) not in (str, PosixPath):
             return None
-        if type(obj) is str and isinstance(sealed := self._owner.sealer.seal(obj, ""), Sealed):
+        if type(obj) is str and isinstance(
+            sealed := self._owner.sealer.seal(obj, self._names.get(id(obj), "")), Sealed
+        ):
             return to_json([SEALED, sealed.sealed])
         if place := self._owner.folder.split_path(text := os.fspath(obj)):
             self._found.paths[id(obj)] = text
@@ -118,4 +129,12 @@ class _Pickler(DefinitionPickler):
 
     def reducer_override(self, obj: Any) -> Any:
         self._found.meet(obj)
+        if isinstance(obj, (type, types.FunctionType)):
+            self._annotations.add(
+                id(vars(obj).get("__annotations__") if isinstance(obj, type) else obj.__annotations__)
+            )
+        if type(obj) is object:  # A sentinel is nothing but its identity.
+            for module in (sys.modules[name] for name in self._owner.folder.neighbours()):
+                for name in (name for name, value in vars(module).items() if value is obj):
+                    return getattr, (module, name)
         return self._owner.effects.reduce_generator(obj) or super().reducer_override(obj)

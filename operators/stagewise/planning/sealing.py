@@ -32,6 +32,7 @@ _ABOUT_A_SECRET = {
     "count",
     "limit",
     "column",
+    "address",
 }
 _EXPRESSION = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
 _WHOLE = re.compile(r"get_uri|as_json|extra(_dejson)?\b(?![.\[])")
