@@ -144,6 +144,10 @@ def test_seeds_at_the_top_of_the_dag_file_repeat_and_one_from_the_clock_does_not
             "Line 2 .* Move that",
         ),
         ("import numpy\ndef up():\n  if 1: numpy.seterr()\nup()\nwork = lambda: numpy.ones(1)", "Line 3 "),
+        (
+            "import warnings\nwarnings.filterwarnings('error', 'mine')\nwork = lambda: 1",
+            "Line 2 .* Move that",
+        ),
         ("work = lambda: globals().get('A')", r"calls globals\(\)"),
         ("def work(params={'a': 1}): pass", "has a default for 'params'"),
         ("def work(ti=None): pass", "gives a task but not a stage"),

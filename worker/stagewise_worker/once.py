@@ -123,19 +123,34 @@ class Memo:
             return self._key(getattr(value, "__func__", None) or getattr(value, "fget", None), within)
         if isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
             return type(value)  # An unseeded one is another in each call.
-        return value if isinstance(value, _NAMED) else self._key_of_object(value)
+        return value if isinstance(value, _NAMED) else self._key_of_object(value, within)
 
-    def _key_of_object(self, value: Any) -> Any:
+    def _key_of_object(self, value: Any, within: tuple[int, ...]) -> Any:
         hashing: Any = type(value).__hash__
         if hashing not in (None, object.__hash__):
             with suppress(TypeError):
                 return hash(value), type(value), value
         if id(value) not in self._ids:
             with suppress(Exception):
-                pickler = DefinitionPickler(file := io.BytesIO())
+                pickler = _DataPickler(file := io.BytesIO())
                 pickler.dump(value)
-                return hashlib.sha256(file.getbuffer()).digest()
+                definitions = tuple(self._key(each, within) for each in pickler.definitions)
+                return hashlib.sha256(file.getbuffer()).digest(), definitions
         return id(value)
+
+
+class _DataPickler(DefinitionPickler):
+    """Sets aside the author's classes and functions, whose pickles differ from one call to the next."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.definitions: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, (type, types.FunctionType)) and travels_by_value(obj):
+            self.definitions.append(obj)
+            return NotPartOfAKey, ()
+        return super().reducer_override(obj)
 
 
 class _Awaited:

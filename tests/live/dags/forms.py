@@ -55,7 +55,8 @@ with DAG("bare", params={"connection": "bare"}):
 
 
 @stage(batch_size=10)
-def echo(**arguments):
+def echo(password, **arguments):
+    assert password == "-".join(["open", "sesame"])
     return arguments
 
 
