@@ -10,7 +10,7 @@ import pytest
 from devtools.waiting import wait_for
 from stagewise import Results
 
-pytestmark = pytest.mark.production
+pytestmark = [pytest.mark.production, pytest.mark.timeout(600)]
 PASSWORD, TOKEN, CAPTURED = "made-up/pa55word", "t0ken-" + "x7" * 62, "captured-9f8e7d6c"
 
 
@@ -55,7 +55,7 @@ def text(run, *task):
 
 
 def test_classes_from_inside_a_function_stay_themselves(airflow, runs):
-    (run := runs["classes"]).wait()
+    (run := runs["classes"]).wait(timeout=400)  # All the runs share the cores.
     assert run.xcom("show") == {"stage": [True, True, 2, False], "task": [True, True, 2, False]}
     assert results(airflow, run, "other")[0] == (2, 200)
 
@@ -81,7 +81,7 @@ def test_secrets_reach_the_calls_and_nothing_else(airflow, runs):
     viewer, tasks = airflow.login("viewer"), [task for task in run.tasks() if task["task_id"] != "tokens"]
     seen = [tasks, viewer.request("GET", "/stagewise/secrets/report", run_id=run.run_id)]
     seen += [run.log(task["task_id"], task["map_index"]) for task in tasks]
-    seen += viewer.list_all("variables", "variables")
+    seen += airflow.api.list_all("variables", "variables")
     shown = json.dumps(seen).encode()
     for path in filter(
         lambda path: path.is_file(), (airflow.home / "stagewise").glob("v1/runs/*/secrets-*/**/*")
