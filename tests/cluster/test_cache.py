@@ -53,11 +53,14 @@ def later_stages_and_dags_go_to_the_warm_node_and_fetch_nothing(lab, new_rig):
     lab.add_node("cold", group="sticky")
     two = rig.run(reads(), {"x": range(200)}, {"data": data}, batch_size=50).collect()
     # Another back end has another driver, which knows only what the store remembers.
-    other = lab.gke(template={"group": "sticky"}, labels={"user": "other"})
+    other = lab.gke(template={"group": "sticky", **NOT_ROOT}, labels={"user": "other"})
     three = rig.run(reads(), {"x": range(2)}, {"data": data}, on=other, run={"dag_id": "other"}).collect()
-    assert {*one, *two} == {(first, digest, 1234)}
-    assert {*three} == {(first, digest, 0)}
+    assert {*one, *two, *three} == {(first, digest, 1234)}
     assert downloads(lab, "sticky") == 1
+    # One user must not read what another could have changed, so root fetches a copy of its own.
+    as_root = rig.run(reads(), {"x": [0]}, {"data": data}, on=lab.gke(template={"group": "sticky"})).collect()
+    assert [entry[1:] for entry in as_root] == [(digest, 0)]
+    assert downloads(lab, "sticky") == 2
 
 
 def a_full_warm_node_is_awaited_for_cache_wait_and_a_replaced_one_not_at_all(lab, new_rig):
