@@ -26,14 +26,14 @@ else
 endif
 
 test-quick: install
-	$(BIN)/python -m pytest $(addprefix --ignore tests/,live cluster vms ui)
+	$(BIN)/python -m pytest tests/unit tests/contract tests/support
 
 test-live: install
-	$(BIN)/python -m pytest -p no:cacheprovider tests/live -m 'not production'
+	$(BIN)/python -m pytest -p no:cacheprovider tests/e2e/airflow -m 'not production'
 
 # Needs Postgres, since Airflow cannot backfill on SQLite.
 test-production: install
-	$(BIN)/python -m pytest tests/live -m production
+	$(BIN)/python -m pytest tests/e2e/airflow -m production
 
 # Boots simulated Compute Engine VMs.
 .PHONY: vms-live vms-rig
@@ -41,22 +41,22 @@ test-vms: install
 	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync vms-live vms-rig
 
 vms-live:
-	$(BIN)/python -m pytest -p no:cacheprovider tests/vms/test_live.py
+	$(BIN)/python -m pytest -p no:cacheprovider tests/e2e/vms/test_live.py
 
 vms-rig:
-	$(BIN)/python -m pytest tests/vms --ignore tests/vms/test_live.py
+	$(BIN)/python -m pytest tests/e2e/vms --ignore tests/e2e/vms/test_live.py
 
 # Needs Chromium, Postgres and docker-compose: see docs/deploy.md.
 test-ui: install
-	$(BIN)/python -m pytest $(or $(ARGS),tests/ui)
+	$(BIN)/python -m pytest $(or $(ARGS),tests/e2e/ui)
 
 # Needs the CLUSTER_* variables of docs/kubernetes.md. Its tests mostly wait, so four groups run at once.
 CLUSTER_GROUPS := cluster-live cluster-contract cluster-gke cluster-faults
 .PHONY: $(CLUSTER_GROUPS)
-cluster-live: TESTS := tests/cluster/test_live.py
-cluster-contract: TESTS := tests/cluster/test_contract.py::TestKubernetes tests/cluster/test_cache.py
-cluster-gke: TESTS := tests/cluster/test_contract.py::TestGKE
-cluster-faults: TESTS := $(filter-out %/test_live.py %/test_contract.py %/test_cache.py,$(wildcard tests/cluster/test_*.py))
+cluster-live: TESTS := tests/e2e/cluster/test_live.py
+cluster-contract: TESTS := tests/e2e/cluster/test_contract.py::TestKubernetes tests/e2e/cluster/test_cache.py
+cluster-gke: TESTS := tests/e2e/cluster/test_contract.py::TestGKE
+cluster-faults: TESTS := $(filter-out %/test_live.py %/test_contract.py %/test_cache.py,$(wildcard tests/e2e/cluster/test_*.py))
 
 test-cluster: install
 	@test -n "$(CLUSTER_KUBECONFIG)" || { echo "Set the CLUSTER_* variables: see docs/kubernetes.md."; exit 2; }
@@ -73,6 +73,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/shellcheck .ci/run docker/make-env
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 demo: install
@@ -87,7 +88,7 @@ bench: install
 	$(BIN)/python -m benchmarks.versus $(ARGS)
 
 chaos: install
-	$(BIN)/python -m tests.chaos $(ARGS)
+	$(BIN)/python -m tests.e2e.chaos $(ARGS)
 
 # Pins what is installed now. To move a pin, upgrade the package in .venv first.
 constraints: | $(UV)

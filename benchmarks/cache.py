@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.report import report
-from stagewise_worker.data.cache import Cache
+from stagewise_worker.data.cache.leases import Cache
 from stagewise_worker.data.transfer import STREAMS
 from stagewise_worker.data.versions import pin, version_id
 from stagewise_worker.stores.directory import DirectoryStore
@@ -54,7 +54,7 @@ def hit(version: str, folder: Path) -> float:
 
 def from_a_bucket(folder: Path, megabytes: int) -> list[bool]:
     # Imported here so that the measured processes do not load it.
-    from tests.simulators.cloud import Cloud
+    from tests.support.simulators.cloud import Cloud
 
     with Cloud() as cloud:
         os.environ.update(cloud.worker_env())

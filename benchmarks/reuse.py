@@ -8,8 +8,8 @@ import time
 
 from benchmarks.report import report
 from stagewise import Local
-from tests.contract.rig import Rig
-from tests.simulators.cloud import Cloud
+from tests.support.rig import Rig
+from tests.support.simulators.cloud import Cloud
 
 
 def main():

@@ -67,7 +67,7 @@ def load(path: Path) -> float:
 def through_stages(path: Path, parts: int) -> tuple[float, float, int]:
     """Seconds, the peak megabytes of all the machine's processes together, and the items that calls saw."""
     from stagewise import File, Local
-    from tests.contract.rig import Rig
+    from tests.support.rig import Rig
 
     with tempfile.TemporaryDirectory(dir=path.parent) as store, ThreadPoolExecutor(1) as pool:
         rig, done = Rig(Local(store=store, cpus=2, idle_timeout=1), store), threading.Event()

@@ -20,13 +20,14 @@ from benchmarks.report import report
 from devtools.airflow import LocalAirflow
 from devtools.api import Run
 from devtools.deploy import Deployer
-from stagewise.engine import slots, steps
-from stagewise.engine.ledger import Ledger
+from stagewise.engine.ledgers import slots
+from stagewise.engine.ledgers.ledger import Ledger
+from stagewise.engine.tasks import steps
 from stagewise.report.digest import TracedTask
 from stagewise.report.reader import StageReader, open_store
-from stagewise.stores import StoreAddress
-from stagewise_worker.layout import PlanFolder
-from tests.ui.chromium import chromium
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.protocol.layout import PlanFolder
+from tests.e2e.ui.chromium import chromium
 
 WORKERS, BATCH = 100, 100
 _SHOWS = "text => document.querySelector('iframe')?.contentDocument?.body?.innerText.includes(text)"

@@ -12,15 +12,15 @@ from contextlib import closing
 
 from benchmarks.report import report
 from stagewise.engine.driver import Site
-from stagewise.engine.feed import Feed
-from stagewise_worker.layout import live_folder
+from stagewise.engine.heartbeats import Heartbeats
+from stagewise_worker.protocol.layout import live_folder
 from stagewise_worker.stores.base import to_json
-from tests.backends.launches import launches
-from tests.contract.rig import Rig
-from tests.simulators.cloud import AIRFLOW_ACCOUNT
-from tests.simulators.compute import Timings
-from tests.simulators.metadata import WORKER_ACCOUNT
-from tests.vms.project import Project
+from tests.support.google_project import Project
+from tests.support.launches import launches
+from tests.support.rig import Rig
+from tests.support.simulators.cloud import AIRFLOW_ACCOUNT
+from tests.support.simulators.compute import Timings
+from tests.support.simulators.metadata import WORKER_ACCOUNT
 
 RATE_LIMIT = 1500
 """Google's default for each group of reading methods, per minute, project and region."""
@@ -45,11 +45,13 @@ def large_fleet(calls: int, boot: float, steady: float) -> list[bool]:
     ):
         backend, wanted = project.backend(), launches(calls, workers=calls)
         store = backend.store_address().open()
-        feed = Feed(store, "tests", pool)
-        with closing(backend.driver(Site(store, "tests", feed, pool, lambda: None), wanted[0].job)) as driver:
+        heartbeats = Heartbeats(store, "tests", pool)
+        with closing(
+            backend.driver(Site(store, "tests", heartbeats, pool, lambda: None), wanted[0].job)
+        ) as driver:
             began, placed = time.monotonic(), math.inf
             while (now := time.monotonic() - began) < min(placed + steady, 200):
-                feed.poll()
+                heartbeats.poll()
                 seen = driver.sync(wanted[: 1 + int(now * TASKS_A_SECOND)]).values()
                 if sum(sighting.state == "running" for sighting in seen) == calls:
                     placed = min(placed, now)

@@ -16,7 +16,7 @@ os.environ.update(
     AIRFLOW_VAR_STAGEWISE_KEY_ID="tests", AIRFLOW_VAR_STAGEWISE_SECRET_TESTS="dGVz" * 10 + "dHM="
 )
 
-pytest.register_assert_rewrite("tests.contract")
+pytest.register_assert_rewrite("tests.contract", "tests.support.rig", "tests.support.world")
 
 
 def pytest_sessionfinish():

@@ -19,7 +19,7 @@ from benchmarks.versus.measure import Bench, Row
 from benchmarks.versus.pods import operator_connection, pods
 from devtools.airflow import LocalAirflow
 from devtools.postgres import local_postgres
-from tests.cluster.lab import Lab, has_cluster
+from tests.support.cluster import Lab, has_cluster
 
 # `held` is last, because its tasks never end.
 PARTS = {part.__name__: part for part in (pods, expand, million, naps, gaps, held)}

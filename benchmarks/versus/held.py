@@ -12,12 +12,12 @@ import time
 from benchmarks.versus.measure import Row
 from devtools import processes
 from devtools.waiting import wait_for
-from stagewise.backends.pods.api import PODS, Fault
-from stagewise.backends.pods.manifest import ATTEMPT, INSTALLATION
-from stagewise_worker.layout import AttemptRef, live_folder
-from stagewise_worker.presence import PULSE_SECONDS
+from stagewise.backends.kubernetes.cluster.api import PODS, Fault
+from stagewise.backends.kubernetes.pod.manifest import ATTEMPT, INSTALLATION
+from stagewise_worker.agent.heartbeat import PULSE_SECONDS
+from stagewise_worker.protocol.layout import AttemptRef, live_folder
 from stagewise_worker.stores.base import to_json
-from tests.cluster.lab import BUCKET, Lab
+from tests.support.cluster import BUCKET, Lab
 
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 DAG = """

@@ -10,7 +10,7 @@ from devtools.airflow import LocalAirflow
 from devtools.api import Run
 from devtools.deploy import Deployer
 from stagewise import Results
-from tests.cluster.lab import Lab
+from tests.support.cluster import Lab
 
 WARM_UP = """
 import time

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from benchmarks.versus.measure import Row
-from tests.cluster.lab import IMAGE, Lab
+from tests.support.cluster import IMAGE, Lab
 
 STAGE = """
 from airflow.sdk import DAG

@@ -3,20 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stagewise.backends.local import Local
-from stagewise.capacity import Capacity
-from stagewise.decorator import stage
-from stagewise.elastic import Elastic, office_hours
-from stagewise_worker.context import current
+from stagewise.authoring.decorator import stage
+from stagewise.backends.capacity import Capacity
+from stagewise.backends.local.config import Local
+from stagewise.definition.elastic import Elastic, office_hours
 from stagewise_worker.data.references import Cached, File
-from stagewise_worker.secret import Secret
+from stagewise_worker.runner.context import current
+from stagewise_worker.values.secret import Secret
 
 if TYPE_CHECKING:
-    from stagewise.backends.compute_engine import ComputeEngine
-    from stagewise.backends.kubernetes import GKE, Kubernetes
-    from stagewise.results import Results
-    from stagewise.sources import files, new_files, split
-    from stagewise_worker.results import Failure
+    from stagewise.authoring.sources import files, new_files, split
+    from stagewise.backends.compute_engine.config import ComputeEngine
+    from stagewise.backends.kubernetes.config import GKE, Kubernetes
+    from stagewise.storage.results import Results
+    from stagewise_worker.values.results import Failure
 
 __all__ = [
     "GKE",
@@ -40,14 +40,14 @@ __all__ = [
 
 # Every task parses its DAG file again, so a DAG should pay only for what it uses.
 _ON_FIRST_USE = {
-    "ComputeEngine": "stagewise.backends.compute_engine",
-    "Failure": "stagewise_worker.results",
-    "GKE": "stagewise.backends.kubernetes",
-    "Kubernetes": "stagewise.backends.kubernetes",
-    "Results": "stagewise.results",
-    "files": "stagewise.sources",
-    "new_files": "stagewise.sources",
-    "split": "stagewise.sources",
+    "ComputeEngine": "stagewise.backends.compute_engine.config",
+    "Failure": "stagewise_worker.values.results",
+    "GKE": "stagewise.backends.kubernetes.config",
+    "Kubernetes": "stagewise.backends.kubernetes.config",
+    "Results": "stagewise.storage.results",
+    "files": "stagewise.authoring.sources",
+    "new_files": "stagewise.authoring.sources",
+    "split": "stagewise.authoring.sources",
 }
 
 if not TYPE_CHECKING:

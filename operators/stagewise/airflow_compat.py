@@ -16,7 +16,7 @@ from airflow.sdk.definitions._internal.contextmanager import DagContext, TaskGro
 from airflow.sdk.definitions._internal.types import is_arg_set
 from airflow.sdk.definitions.xcom_arg import ConcatXComArg, MapXComArg, PlainXComArg, ZipXComArg
 
-from stagewise_worker.errors import StoreUnavailable
+from stagewise_worker.common.errors import TemporaryError
 
 __all__ = ["ConcatXComArg", "MapXComArg", "PlainXComArg"]
 
@@ -254,9 +254,7 @@ def confirm_missing(kind: Literal["connection", "variable"], name: str) -> None:
     except AirflowRuntimeError as error:
         answer = error.error
     if getattr(answer, "error", None) not in (ErrorType.CONNECTION_NOT_FOUND, ErrorType.VARIABLE_NOT_FOUND):
-        raise StoreUnavailable(
-            f"Airflow could not look up the {kind} {name!r} just now. Check its API server."
-        )
+        raise TemporaryError(f"Airflow could not look up the {kind} {name!r} just now. Check its API server.")
 
 
 def variable(name: str) -> str | None:
@@ -265,7 +263,7 @@ def variable(name: str) -> str | None:
     if (value := Variable.get(name, None)) is None:
         try:
             confirm_missing("variable", name)
-        except StoreUnavailable:
+        except TemporaryError:
             if (value := Variable.get(name, None)) is None:  # Another task may have just made it.
                 raise
     return None if value is None else str(value)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from stagewise_worker.errors import ConfigError
-from stagewise_worker.parameters import suggestion
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.runner.parameters import suggestion
 
 Check = Callable[[str, Any], Any]
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", re.IGNORECASE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from airflow.sdk.exceptions import AirflowFailException
 
-from stagewise_worker.errors import ConfigError, StagewiseError, StoreError
+from stagewise_worker.common.errors import ConfigError, StagewiseError, StoreError
 
 __all__ = ["CallFailed", "ConfigError", "MachineLost", "StageFailed", "StagewiseError", "StoreError"]
 

@@ -20,12 +20,12 @@ from airflow.sdk.exceptions import (
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from stagewise import checks, settings
-from stagewise.arrivals import Claims, Look, Watch, claims_folder, listed_files
-from stagewise.consumers import Consumers
-from stagewise.lives import Life
+from stagewise.operators.consumers import Consumers
 from stagewise.operators.files import FileSource
-from stagewise.stores import StoreAddress
-from stagewise_worker.errors import ConfigError, StagewiseError, StoreUnavailable
+from stagewise.storage.address import StoreAddress
+from stagewise.storage.arrivals import Claims, Look, Watch, claims_folder, listed_files
+from stagewise.storage.run_stamp import RunStamp
+from stagewise_worker.common.errors import ConfigError, StagewiseError, TemporaryError
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -104,7 +104,7 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
             for line in search.review():
                 self.log.warning("%s", line)
             began = search.claims.beginning(search.holder)
-            if began and Life.of(context).is_predecessors(began):
+            if began and RunStamp.of(context).is_predecessors(began):
                 search.claims.end(search.holder)
                 search = _Search(**arguments)
             elif began and (files := search.take()):
@@ -148,7 +148,7 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
             "run_id": context["dag_run"].run_id,
             "watch": {**watch, "since": _posix_time(self.since)},
             "consumers": Consumers.of(self).tasks,
-            "stamp": Life.of(context).stamp,
+            "stamp": RunStamp.of(context).stamp,
         }
 
     def is_own_list(self, key: str, run_id: str) -> bool:
@@ -223,7 +223,7 @@ class NewFilesTrigger(BaseTrigger):
                 if await asyncio.to_thread(search.take) or not wait or left <= 0:
                     return
                 news = search.last.summary
-            except StoreUnavailable as error:
+            except TemporaryError as error:
                 if left <= 0:
                     raise
                 news = f"{error} Trying again."

@@ -5,16 +5,19 @@ from __future__ import annotations
 import json
 import time
 import uuid
+from collections.abc import Mapping
+from typing import Any
 
-from airflow.sdk import Connection, Variable
+from airflow.sdk import BaseOperator, Connection, Variable
 from airflow.sdk.configuration import conf
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from stagewise import airflow_compat, checks
 from stagewise.backends.base import Backend
-from stagewise.backends.local import Local
-from stagewise_worker.errors import ConfigError
-from stagewise_worker.layout import digest
+from stagewise.backends.local.config import Local
+from stagewise.definition import options
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.protocol.layout import digest
 from stagewise_worker.stores.base import PATIENCE, Store
 
 DEFAULT_CONNECTION = "stagewise_default"
@@ -78,8 +81,8 @@ def default_owner() -> str:
 
 def find_backend(on: Backend | str | None, executor: str | None = None) -> Backend:
     """`on` is a stage's option, and `executor` its own choice of one."""
+    from stagewise.backends.connection import filled_in
     from stagewise.backends.registry import backend_from_json
-    from stagewise.connection import filled_in
 
     if isinstance(on, Backend):
         return on
@@ -106,3 +109,15 @@ def find_backend(on: Backend | str | None, executor: str | None = None) -> Backe
         return backend_from_json(filled_in(extra))
     except ValueError as error:
         raise ConfigError(f"The extra of the connection {name!r} is wrong. {error}") from None
+
+
+def backend_of(on: Any, operator: BaseOperator, context: Mapping[str, Any]) -> Backend:
+    """As `operator` would find it. `context` may be that of another task of the run."""
+    if hasattr(on, "iter_references"):
+        on = airflow_compat.resolve(on, context)
+    elif options.is_template(on):
+        own: Any = {**context, "task": operator, "params": airflow_compat.params_of(operator, context)}
+        on = operator.render_template(on, own)
+    if isinstance(on, str) and on.strip() in ("", "None"):
+        on = None
+    return find_backend(options.CHECKS["on"]("on", on), operator.executor)

@@ -17,7 +17,7 @@ from airflow.triggers.base import BaseTrigger, TaskFailedEvent, TaskSuccessEvent
 from stagewise import airflow_compat
 
 if TYPE_CHECKING:
-    from stagewise.engine.follow import Follower
+    from stagewise.execution.follower import Follower
 
 _RESUME_SECONDS = 3
 _LOOK_SECONDS = 5
@@ -57,10 +57,10 @@ class RunTrigger(BaseTrigger):
     @cached_property
     def _follower(self) -> Follower:
         # A task only makes this trigger, and should not pay for importing the engine.
-        from stagewise.engine.follow import Follower
-        from stagewise.engine.steps import Try
-        from stagewise.stores import StoreAddress
-        from stagewise_worker.layout import PlanFolder
+        from stagewise.engine.tasks.steps import Try
+        from stagewise.execution.follower import Follower
+        from stagewise.storage.address import StoreAddress
+        from stagewise_worker.protocol.layout import PlanFolder
 
         given = self._arguments
         address = StoreAddress.from_json(given["store"])

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from stagewise.backends.fleet import ledgers
-from stagewise.backends.pods.manifest import pod_name
+from stagewise.backends.fleet.driver import ledgers
+from stagewise.backends.kubernetes.pod.manifest import pod_name
 from stagewise.engine.driver import Launch
-from stagewise.engine.task import load_job, load_plan
+from stagewise.engine.tasks.task import load_job, load_plan
 from stagewise.report.digest import read_digest
 from stagewise.report.reader import open_store
-from stagewise.stores import StoreAddress
-from stagewise_worker.layout import AttemptRef, PlanFolder
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.protocol.layout import AttemptRef, PlanFolder
 from stagewise_worker.stores.base import Store
 
 _PATIENCE = 5

@@ -44,7 +44,7 @@ class ConsoleLink(BaseOperatorLink):
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
         from stagewise_plugin.console import console_link
-        from stagewise_plugin.runs import find_place
+        from stagewise_plugin.status.runs import find_place
 
         place = find_place(ti_key.dag_id, ti_key.run_id, ti_key.task_id.rpartition(".")[0])
         return console_link(*place, ti_key.map_index, ti_key.try_number) if place else ""

@@ -8,9 +8,9 @@ from airflow.listeners import hookimpl
 
 _MODULES = (
     "stagewise",
-    "stagewise.engine.collect",
-    "stagewise.operators.resolver",
-    "stagewise.results",
+    "stagewise.execution.collect",
+    "stagewise.planning.resolver",
+    "stagewise.storage.results",
     "stagewise.triggers",
 )
 

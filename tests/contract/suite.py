@@ -14,7 +14,7 @@ import pytest
 from devtools.waiting import wait_for
 from stagewise import Failure, Secret, current
 from stagewise.exceptions import ConfigError
-from tests.contract.rig import Rig
+from tests.support.rig import Rig
 
 SECRET = "hunter2-" + "s3cret" * 30
 

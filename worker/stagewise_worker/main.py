@@ -8,10 +8,11 @@ import signal
 import threading
 from pathlib import Path
 
-from stagewise_worker.attempt import run_attempt
-from stagewise_worker.host import Host, Settings
-from stagewise_worker.layout import AttemptRef
-from stagewise_worker.machine import Machine
+from stagewise_worker.agent.attempt import run_attempt
+from stagewise_worker.agent.host import Host
+from stagewise_worker.agent.machine import Machine
+from stagewise_worker.protocol.layout import AttemptRef
+from stagewise_worker.protocol.settings import Settings
 
 
 def main(arguments: str, folder: str) -> None:
@@ -24,10 +25,10 @@ def main(arguments: str, folder: str) -> None:
     host = Host(settings, Path(folder))
     signal.signal(signal.SIGTERM, lambda *_: host.give_notice("the machine was told to shut down"))
     if settings.platform == "compute_engine":
-        from stagewise_worker import vm
+        from stagewise_worker.agent import compute_engine
 
-        vm.prepare(host)
-    host.presence.start()
+        compute_engine.prepare(host)
+    host.heartbeat.start()
     try:
         if settings.attempt:
             run_attempt(host, AttemptRef.parse(settings.attempt), threading.Event())
@@ -35,4 +36,4 @@ def main(arguments: str, folder: str) -> None:
             Machine(host, settings.fleet).serve()
     finally:
         host.runners.close_idle(0)
-        host.presence.leave()
+        host.heartbeat.leave()

@@ -12,14 +12,14 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from stagewise import checks
-from stagewise.capacity import Capacity, calls_that_fit, check_capacity
-from stagewise.stores import StoreAddress
-from stagewise_worker.errors import ConfigError
+from stagewise.backends.capacity import Capacity, calls_that_fit, check_capacity
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.common.errors import ConfigError
 
 if TYPE_CHECKING:
     from stagewise.engine.driver import Driver, Site
-    from stagewise_worker.formats import Environment, Job
-    from stagewise_worker.layout import PlanFolder
+    from stagewise_worker.protocol.documents import Environment, Job
+    from stagewise_worker.protocol.layout import PlanFolder
     from stagewise_worker.stores.base import Store
 
 Duration = float | timedelta
@@ -49,6 +49,8 @@ class Backend(ABC):
     """Its name in a connection's extra."""
     takes_secrets: ClassVar[bool] = False
     """Whether it has a private way to hand Airflow's secrets to a machine."""
+    shares_machines: ClassVar[bool] = False
+    """Whether an attempt takes only a part of a machine, as a pod does, and leaves nothing idling after it."""
     private_store: ClassVar[bool] = False
     """Whether its machines run as Airflow's own user, so that nobody else need read a store that is a folder."""
 

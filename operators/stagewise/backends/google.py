@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stagewise import checks
 from stagewise.backends.base import Backend, option
-from stagewise.stores import StoreAddress
+from stagewise.storage.address import StoreAddress
 
 
 @dataclass(frozen=True, kw_only=True)

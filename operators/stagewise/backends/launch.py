@@ -6,7 +6,7 @@ import dataclasses
 import json
 from importlib import resources
 
-from stagewise_worker.host import Settings
+from stagewise_worker.protocol.settings import Settings
 
 
 def worker_command(python: str, archive_url: str, settings: Settings) -> list[str]:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from stagewise.backends.base import Backend
-from stagewise.backends.compute_engine import ComputeEngine
-from stagewise.backends.kubernetes import GKE, Kubernetes
-from stagewise.backends.local import Local
-from stagewise_worker.errors import ConfigError
+from stagewise.backends.compute_engine.config import ComputeEngine
+from stagewise.backends.kubernetes.config import GKE, Kubernetes
+from stagewise.backends.local.config import Local
+from stagewise_worker.common.errors import ConfigError
 
 BACKENDS: dict[str, type[Backend]] = {
     backend.kind: backend for backend in (Local, Kubernetes, GKE, ComputeEngine)

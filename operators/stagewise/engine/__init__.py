@@ -1,1 +1,1 @@
-"""What the trigger and `collect` do, free of Airflow. It reads only JSON, and never runs users' code."""
+"""Schedules attempts, free of Airflow and of any one back end. It reads only JSON."""

@@ -8,12 +8,12 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Literal
 
-from stagewise.engine.feed import Feed
-from stagewise_worker.formats import Job, Plan
-from stagewise_worker.journal import Cause
-from stagewise_worker.layout import AttemptRef
-from stagewise_worker.secret import Vault
+from stagewise.engine.heartbeats import Heartbeats
+from stagewise_worker.protocol.documents import Job, Plan
+from stagewise_worker.protocol.journal import Cause
+from stagewise_worker.protocol.layout import AttemptRef
 from stagewise_worker.stores.base import Store
+from stagewise_worker.values.secret import Vault
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Site:
 
     store: Store
     installation: str
-    feed: Feed
+    heartbeats: Heartbeats
     pool: Executor
     """For requests that should overlap."""
     wake: Callable[[], None]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from stagewise.engine import slots, steps
-from stagewise.engine.feed import Feed
-from stagewise.engine.ledger import Sheet
-from stagewise.engine.task import Task
-from stagewise_worker.errors import Damaged, NotFound
-from stagewise_worker.journal import Cause
-from stagewise_worker.layout import PlanFolder
+from stagewise.engine.heartbeats import Heartbeats
+from stagewise.engine.ledgers import slots
+from stagewise.engine.ledgers.ledger import Sheet
+from stagewise.engine.tasks import steps
+from stagewise.engine.tasks.task import Task
+from stagewise_worker.common.errors import Damaged, NotFound
+from stagewise_worker.protocol.journal import Cause
+from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Store
 
 _LOOK_SECONDS = 10
@@ -20,9 +21,9 @@ _LOOKS_AT_ONCE = 20
 
 
 class Orphans:
-    def __init__(self, store: Store, feed_of: Callable[[str], Feed]) -> None:
+    def __init__(self, store: Store, heartbeats_of: Callable[[str], Heartbeats]) -> None:
         self._store = store
-        self._feed_of = feed_of
+        self._heartbeats_of = heartbeats_of
         self._seen: dict[str, tuple[float, float]] = {}
         self._tasks: dict[str, Task] = {}
         self.freed: set[str] = set()
@@ -42,21 +43,21 @@ class Orphans:
                 if id not in self._tasks:
                     self._tasks[id] = Task(self._store, PlanFolder(plan["folder"]), slot["task"])
                 if _is_over(
-                    self._tasks[id], slot["number"], self._feed_of(plan["installation"]), now - first
+                    self._tasks[id], slot["number"], self._heartbeats_of(plan["installation"]), now - first
                 ):
                     self.freed.add(id)
             except (NotFound, Damaged):
                 self.freed.add(id)
 
 
-def _is_over(task: Task, number: int, feed: Feed, orphaned: float) -> bool:
+def _is_over(task: Task, number: int, heartbeats: Heartbeats, orphaned: float) -> bool:
     task.catch_up()
     attempt = task.state.attempt
     if attempt is None or attempt.number != number:
         return True
-    silent = attempt.start is not None and feed.is_silent(attempt.start["by"])
+    silent = attempt.start is not None and heartbeats.is_silent(attempt.start["by"])
     if attempt.close:
-        return silent or task.ref(number).id not in feed.running
+        return silent or task.ref(number).id not in heartbeats.running
     if silent:
         return task.append(steps.close(Cause.LOST, "it stopped showing signs of life"))
     if attempt.start is None and orphaned > _UNSTARTED_SECONDS:

@@ -15,15 +15,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from stagewise.engine import slots, steps
 from stagewise.engine.driver import Driver, Sighting, Site
-from stagewise.engine.feed import Feed
-from stagewise.engine.ledger import Ledger, Sheet
+from stagewise.engine.heartbeats import Heartbeats
+from stagewise.engine.ledgers import slots
+from stagewise.engine.ledgers.ledger import Ledger, Sheet
+from stagewise.engine.ledgers.worker_target import read_target
 from stagewise.engine.orphans import Orphans
-from stagewise.engine.pursuit import Pursuit, Verdict
-from stagewise.engine.worker_target import read_target
-from stagewise_worker.errors import ConfigError, StoreError, StoreUnavailable
-from stagewise_worker.journal import Cause
+from stagewise.engine.tasks import steps
+from stagewise.engine.tracker import Pursuit, Verdict
+from stagewise_worker.common.errors import ConfigError, StoreError, StoreUnavailable
+from stagewise_worker.protocol.journal import Cause
 from stagewise_worker.stores.base import Store
 
 _LINGER_SECONDS = 30
@@ -36,10 +37,10 @@ class Watcher:
         self._id = uuid.uuid4().hex[:12]
         self._store = store
         self._pool = ThreadPoolExecutor(16, "stagewise-watcher")
-        self._feed = Feed(store, installation, self._pool)
-        self._feeds = {installation: self._feed}
+        self._heartbeats = Heartbeats(store, installation, self._pool)
+        self._heartbeats_by_installation = {installation: self._heartbeats}
         self._wake = threading.Event()
-        self._driver = make_driver(Site(store, installation, self._feed, self._pool, self._wake.set))
+        self._driver = make_driver(Site(store, installation, self._heartbeats, self._pool, self._wake.set))
         self._lock = threading.Lock()
         self._pursuits: dict[Pursuit, str] = {}
         self._ledgers: dict[str, tuple[Ledger, Orphans]] = {}
@@ -76,7 +77,9 @@ class Watcher:
         try:
             if now >= self._next_poll:
                 self._next_poll = now + self._store.pace
-                woken |= sum(feed.poll() for feed in self._feeds.values()) > 0
+                woken |= (
+                    sum(heartbeats.poll() for heartbeats in self._heartbeats_by_installation.values()) > 0
+                )
             if woken or self._again or now - self._passed >= 1:
                 self._passed, self._again = now, self._pass(pursuits)
             self._faults.pop(self, None)
@@ -104,7 +107,7 @@ class Watcher:
 
     def _pass(self, pursuits: dict[Pursuit, str]) -> bool:
         """Whether another pass should follow at once."""
-        due = [pursuit for pursuit in pursuits if not pursuit.finished and pursuit.is_due(self._feed)]
+        due = [pursuit for pursuit in pursuits if not pursuit.finished and pursuit.is_due(self._heartbeats)]
         again = any(list(self._pool.map(self._advance, due)))
         by_ledger: dict[str, list[Pursuit]] = defaultdict(list, {key: [] for key in self._ledgers})
         for pursuit, key in pursuits.items():
@@ -119,7 +122,7 @@ class Watcher:
     def _advance(self, pursuit: Pursuit) -> bool:
         position = pursuit.task.position
         try:
-            pursuit.advance(self._feed)
+            pursuit.advance(self._heartbeats)
             self._faults.pop(pursuit, None)
         except Exception as error:
             self._suffer(pursuit, [pursuit], error)
@@ -127,7 +130,10 @@ class Watcher:
 
     def _settle(self, key: str, members: list[Pursuit]) -> bool:
         if key not in self._ledgers:
-            self._ledgers[key] = Ledger(self._store, key, slots.EMPTY), Orphans(self._store, self._feed_of)
+            self._ledgers[key] = (
+                Ledger(self._store, key, slots.EMPTY),
+                Orphans(self._store, self._heartbeats_of),
+            )
         ledger, orphans = self._ledgers[key]
         elastic = {p.task.folder for p in members if p.task.state.job and p.task.state.job.elastic}
         targets = {folder: read_target(self._store, folder) for folder in elastic}
@@ -172,18 +178,18 @@ class Watcher:
                 pursuit.see(launch, sightings[launch.id])
         return any(sighting.state == "ended" for sighting in sightings.values())
 
-    def _feed_of(self, installation: str) -> Feed:
+    def _heartbeats_of(self, installation: str) -> Heartbeats:
         """A capacity may be shared with another installation, whose workers report elsewhere."""
-        if installation not in self._feeds:
-            self._feeds[installation] = Feed(self._store, installation, self._pool)
-            self._feeds[installation].poll()
-        return self._feeds[installation]
+        if installation not in self._heartbeats_by_installation:
+            self._heartbeats_by_installation[installation] = Heartbeats(self._store, installation, self._pool)
+            self._heartbeats_by_installation[installation].poll()
+        return self._heartbeats_by_installation[installation]
 
     def _suffer(self, source: object, pursuits: list[Pursuit], error: Exception) -> None:
         """Wait out a passing fault. Any other ends the try; running calls go on, and their outcomes count."""
         lasted = time.monotonic() - self._faults.setdefault(source, time.monotonic())
         if isinstance(error, StoreUnavailable):
-            self._feed.excuse_silence()
+            self._heartbeats.excuse_silence()
         if not isinstance(error, StoreError) and pursuits:
             _log.error("A fault in stagewise's watcher.", exc_info=error)
         for pursuit in pursuits:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
 
-from stagewise.declaration import Declaration
+from stagewise.definition.declaration import Declaration
 from stagewise.exceptions import StageFailed
-from stagewise_worker.errors import StagewiseError, StoreUnavailable
-from stagewise_worker.layout import PlanFolder, is_plan_of
+from stagewise_worker.common.errors import StagewiseError, TemporaryError
+from stagewise_worker.protocol.layout import PlanFolder, is_plan_of
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from stagewise.stores import StoreAddress
+    from stagewise.storage.address import StoreAddress
 
 PLAN_KEY = "plan"
 
@@ -47,7 +47,7 @@ class StageOperator(BaseOperator):
     ) -> StoreAddress:
         """Refuse an XCom whose `field` is not a key, with that ending, in a plan of this stage and run."""
         from stagewise import settings
-        from stagewise.operators import handles
+        from stagewise.execution import xcom
 
         key = str(handle.get(field)) if isinstance(handle, dict) else ""
         folder, run_id = PlanFolder.holding(key).path, context["dag_run"].run_id
@@ -57,20 +57,15 @@ class StageOperator(BaseOperator):
             and handle.get("folder", folder) == folder
             and bool(re.fullmatch(ending, key[len(folder) :]))
         )
-        backend = handles.find_backend(self.stage.options.get("on"), self, context)
-        return handles.own_store(handle, backend, f"{self.stage_id}.{task}", is_own)
-
-    def peers(self) -> list[Any]:
-        """The functions and arguments of all the DAG's stages."""
-        stages = {task.stage: None for task in self.dag.tasks if isinstance(task, StageOperator)}
-        return [(each.target.function, each.shared, each.columns, each.dicts) for each in stages]
+        backend = settings.backend_of(self.stage.options.get("on"), self, context)
+        return xcom.own_store(handle, backend, f"{self.stage_id}.{task}", is_own)
 
     @contextmanager
     def failing_for_good(self) -> Iterator[None]:
         """Keep Airflow from retrying what retrying cannot mend."""
         try:
             yield
-        except (StoreUnavailable, StageFailed):
+        except (TemporaryError, StageFailed):
             raise
         except StagewiseError as error:
             raise self.reported(StageFailed(f"The stage {self.stage_id} cannot run. {error}")) from error

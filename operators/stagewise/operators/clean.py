@@ -20,7 +20,7 @@ class CleanOperator(UpkeepOperator):
         self.older_than = checks.age("older_than", older_than)
 
     def execute(self, context: Context) -> None:
-        from stagewise.retention import clean
+        from stagewise.storage.retention import clean
 
         store, installation = self.find_backend().store_address().open(), settings.installation()
         for line in clean(

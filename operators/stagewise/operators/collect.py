@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stagewise import options
+from stagewise.definition import options
 from stagewise.exceptions import StageFailed
 from stagewise.operators.base import StageOperator
 from stagewise.operators.plan import PlanOperator
-from stagewise.stores import StoreAddress
-from stagewise_worker.describe import count_text
-from stagewise_worker.layout import PlanFolder
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.common.text import count_text
+from stagewise_worker.protocol.layout import PlanFolder
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from stagewise.engine.collect import Summary
+    from stagewise.execution.collect import Summary
     from stagewise_worker.stores.base import Store
 
 
@@ -23,10 +23,10 @@ class CollectOperator(StageOperator):
     custom_operator_name = "@stage collect"
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from stagewise.engine.collect import Collection
-        from stagewise.metrics import send_metrics
-        from stagewise.results import make_handle
-        from stagewise_worker.formats import tolerated_calls
+        from stagewise.execution.collect import Collection
+        from stagewise.execution.metrics import send_metrics
+        from stagewise.storage.results import make_handle
+        from stagewise_worker.protocol.documents import tolerated_calls
 
         found = self.find_plan(context)
         address, folder = StoreAddress.from_json(found["store"]), PlanFolder(found["folder"])

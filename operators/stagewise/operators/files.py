@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any, cast
 
 from airflow.sdk import BaseOperator
 
-from stagewise import checks, options, settings
+from stagewise import checks, settings
 from stagewise.airflow_compat import PlainXComArg
-from stagewise.arrivals import list_record, listed_files
+from stagewise.definition import options
 from stagewise.exceptions import StageFailed
-from stagewise.operators import handles
+from stagewise.execution import xcom
 from stagewise.operators.plan import PlanOperator
-from stagewise.stores import StoreAddress
+from stagewise.storage.address import StoreAddress
+from stagewise.storage.arrivals import list_record, listed_files
+from stagewise_worker.common.errors import ConfigError, StagewiseError, TemporaryError
+from stagewise_worker.common.text import count_text, size_text
 from stagewise_worker.data.listing import describe_no_match, list_url, matching
 from stagewise_worker.data.references import File, checked_url
-from stagewise_worker.describe import count_text, size_text
-from stagewise_worker.errors import ConfigError, StagewiseError, StoreUnavailable
-from stagewise_worker.layout import run_data_folder
+from stagewise_worker.protocol.layout import run_data_folder
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -41,8 +42,8 @@ class FilesOutput(PlainXComArg):
             return None
         key = str(handle.get("list")) if isinstance(handle, dict) else ""
         is_own = source.is_own_list(key, context["dag_run"].run_id)
-        store = handles.own_store(handle, source.find_backend(context), source.task_id, is_own).reopen()
-        handles.mark_downloads(context)
+        store = xcom.own_store(handle, source.find_backend(context), source.task_id, is_own).reopen()
+        xcom.mark_downloads(context)
         return [File.pinned(file.key, file, store) for file in source.read_list(store, key, context)]
 
 
@@ -66,7 +67,7 @@ class FileSource(BaseOperator):
         on = self.on or self._downstream_choice()
         if hasattr(on, "iter_references"):
             raise ConfigError("Its stage's back end comes from another task. Give it an on= of its own.")
-        return handles.find_backend(on, self, context)
+        return settings.backend_of(on, self, context)
 
     def open_store(self, context: Context) -> tuple[StoreAddress, Store]:
         if context["ti"].map_index not in (None, -1):
@@ -97,7 +98,7 @@ class FileSource(BaseOperator):
     def failing_for_good(self) -> Iterator[None]:
         try:
             yield
-        except StoreUnavailable:
+        except TemporaryError:
             raise
         except StagewiseError as error:
             self.log.error("%s", error)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stagewise import airflow_compat, options, settings
+from stagewise import airflow_compat, settings
 from stagewise.backends.base import Backend
-from stagewise.elastic import Elastic
+from stagewise.definition import options
+from stagewise.definition.elastic import Elastic
 from stagewise.operators.base import PLAN_KEY, StageOperator
 from stagewise.operators.scale import ask_workers
-from stagewise_worker.describe import count_text, preview_arguments
-from stagewise_worker.errors import ConfigError, NotFound, StoreUnavailable
-from stagewise_worker.layout import PlanFolder
-from stagewise_worker.parameters import Parameters
+from stagewise_worker.common.errors import ConfigError, NotFound, TemporaryError
+from stagewise_worker.common.text import count_text, preview_arguments
+from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.runner.parameters import Parameters
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from airflow.sdk import Context
 
-    from stagewise.planning.calls import Calls
-    from stagewise.planning.sealing import Sealer
-    from stagewise_worker.formats import Plan
+    from stagewise.planning.arguments.calls import Calls
+    from stagewise.planning.secrets import Sealer
+    from stagewise_worker.protocol.documents import Plan
     from stagewise_worker.stores.base import Store
 
 _NAME_LENGTH = 100
@@ -43,15 +44,15 @@ class PlanOperator(StageOperator):
         """For `replay`, which reads it from the serialised DAG, and so need not trust an XCom."""
 
     def execute(self, context: Context, event: Any = None) -> list[list[Any]]:
-        from stagewise.engine.worker_target import write_target
-        from stagewise.operators.resolver import Resolver
+        from stagewise.engine.ledgers.worker_target import write_target
         from stagewise.planning.plan import write_plan
+        from stagewise.planning.resolver import Resolver
 
         self._await_past(context)
         with self.failing_for_good():
             self._refuse_stock_mapping()
             self._refuse_short_wait()
-            resolver = Resolver(self, context)
+            resolver = Resolver(self, self.stage, context)
             recipe, run = resolver.recipe(), resolver.run()
             shared, calls = resolver.shared(), resolver.calls()
             address = recipe.backend.store_address()
@@ -157,14 +158,14 @@ class PlanOperator(StageOperator):
         )
 
     def _discard(self, store: Store, folder: PlanFolder) -> None:
-        from stagewise.engine.collect import Collection
+        from stagewise.execution.collect import Collection
 
         try:
             # Collecting stops what still runs, and offers what has finished to `reuse`.
             finished = Collection(store, folder).summary.counts["ok"]
         except NotFound:
             return  # That `plan` did not get to its end, or its data has been cleaned away.
-        except StoreUnavailable:
+        except TemporaryError:
             raise
         except Exception as error:
             self.log.warning("Starting afresh. The plan %s cannot be read: %s", folder.id, error)

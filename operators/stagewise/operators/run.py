@@ -46,15 +46,15 @@ class RunOperator(StageOperator):
         raise self.reported(StageFailed(event["message"])) from error
 
     def _current_job(self, context: Context, plan: dict[str, Any]) -> str:
-        from stagewise.engine.worker_target import read_target
-        from stagewise.operators.resolver import Resolver
+        from stagewise.engine.ledgers.worker_target import read_target
         from stagewise.operators.scale import refresh_target
         from stagewise.planning.renewal import renew_job
-        from stagewise.stores import StoreAddress
-        from stagewise_worker.layout import PlanFolder
+        from stagewise.planning.resolver import Resolver
+        from stagewise.storage.address import StoreAddress
+        from stagewise_worker.protocol.layout import PlanFolder
 
         with self.failing_for_good():
-            resolver, folder = Resolver(self, context), PlanFolder(plan["folder"])
+            resolver, folder = Resolver(self, self.stage, context), PlanFolder(plan["folder"])
             recipe, store = resolver.recipe(), StoreAddress.from_json(plan["store"]).reopen()
             job = renew_job(store, folder, resolver.run(), recipe, resolver.shared())
         if recipe.draft.elastic:

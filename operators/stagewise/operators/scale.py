@@ -5,12 +5,13 @@ from __future__ import annotations
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
-from stagewise import airflow_compat, elastic
+from stagewise import airflow_compat
+from stagewise.definition import elastic
 from stagewise.operators.base import StageOperator
-from stagewise.stores import StoreAddress
-from stagewise_worker.describe import count_text
-from stagewise_worker.errors import ConfigError
-from stagewise_worker.layout import PlanFolder
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.common.text import count_text
+from stagewise_worker.protocol.layout import PlanFolder
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -31,8 +32,8 @@ def refresh_target(
     operator: StageOperator, context: Context, store: Store, folder: PlanFolder, *, final: bool
 ) -> None:
     """If the function fails, the last good number stands."""
-    from stagewise.engine.slots import progress
-    from stagewise.engine.worker_target import read_target, write_target
+    from stagewise.engine.ledgers.slots import progress
+    from stagewise.engine.ledgers.worker_target import read_target, write_target
 
     last = read_target(store, folder)
     workers = last.workers if last else 1
@@ -64,7 +65,7 @@ class ScaleOperator(StageOperator):
 
     def _refresh(self, context: Context) -> bool:
         """Whether the stage's work is over."""
-        from stagewise.engine.worker_target import read_target, write_target
+        from stagewise.engine.ledgers.worker_target import read_target, write_target
 
         ti = context["ti"]
         over = airflow_compat.stage_work_is_over(ti.dag_id, ti.run_id, self.stage_id)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from stagewise import settings
 from stagewise.backends.base import Backend
 from stagewise.operators.upkeep import UpkeepOperator
-from stagewise_worker.describe import count_text
+from stagewise_worker.common.text import count_text
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -6,8 +6,9 @@ from typing import Any
 
 from airflow.sdk import BaseOperator
 
-from stagewise import checks, options, settings
+from stagewise import checks, settings
 from stagewise.backends.base import Backend
+from stagewise.definition import options
 
 
 class UpkeepOperator(BaseOperator):

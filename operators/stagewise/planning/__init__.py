@@ -1,1 +1,1 @@
-"""What `plan` does, free of Airflow: turn a function, its options and its inputs into objects in the store."""
+"""What `plan` does: turn a function, its options and its inputs into objects in the store."""

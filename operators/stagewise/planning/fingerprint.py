@@ -9,8 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from stagewise_worker.definitions import captured, reduce_helper, reduce_per_process, travels_by_value
-from stagewise_worker.values import PYTHON
+from stagewise_worker.values.definitions import captured, reduce_helper, reduce_per_process, travels_by_value
+from stagewise_worker.values.pickling import PYTHON
 
 _ATOMS = (type(None), bool, int, float, complex, type(Ellipsis))
 _INCIDENTAL = {"__dict__", "__weakref__", "__module__", "__firstlineno__", "__slotnames__", "_abc_impl"}

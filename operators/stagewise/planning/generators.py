@@ -8,7 +8,7 @@ import random
 import sys
 from typing import Any
 
-from stagewise_worker import randomness
+from stagewise_worker.values import randomness
 
 
 def _kinds() -> tuple[type, ...]:

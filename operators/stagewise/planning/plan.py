@@ -6,58 +6,32 @@ import tempfile
 import time
 import uuid
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from stagewise.lives import Life
-from stagewise.planning.calls import Calls
-from stagewise.planning.encoder import Encoder
+from stagewise.definition.target import Target
+from stagewise.planning.arguments.calls import Calls
+from stagewise.planning.arguments.dataset_versions import DatasetVersions
+from stagewise.planning.arguments.encoder import Encoder
+from stagewise.planning.arguments.reuse_keys import Keys
 from stagewise.planning.fingerprint import Unstable, fingerprint
-from stagewise.planning.job import Recipe, store_job
-from stagewise.planning.pins import Pins
-from stagewise.planning.reuse import Keys
-from stagewise.target import Target
+from stagewise.planning.job import store_job
+from stagewise.planning.recipe import Recipe
+from stagewise.planning.run import Run
+from stagewise_worker.common.errors import CannotCall, ConfigError, TemporaryError
 from stagewise_worker.data.keeping import claim_destination
-from stagewise_worker.errors import CannotCall, ConfigError, StoreUnavailable
-from stagewise_worker.formats import OFFERED, Job, Outcome, Plan, removal_error
-from stagewise_worker.layout import PlanFolder, digest, runs_folder, stage_path
-from stagewise_worker.parameters import RUN_VALUES
+from stagewise_worker.protocol.documents import OFFERED, Job, Outcome, Plan, removal_error
+from stagewise_worker.protocol.layout import PlanFolder, digest
+from stagewise_worker.runner.parameters import RUN_VALUES
 from stagewise_worker.stores.base import Store, to_json
 
 MAX_TASKS = 1000
 _WRITERS = 16
 _NOTES = 20
-
-
-@dataclass(frozen=True)
-class Run:
-    """What a plan needs to know of the Airflow run that it belongs to."""
-
-    installation: str
-    dag_id: str
-    run_id: str
-    stage: str
-    values: Mapping[str, Any]
-    """By the names in `RUN_VALUES`."""
-    owner: str = ""
-    backfill: bool = False
-    max_calls: int = 1_000_000
-    max_map_length: int = 1024
-    life: Life = field(default_factory=Life)
-    upstream: frozenset[str] = frozenset()
-    """The stages that this one follows."""
-    max_tries: int = 0
-    """Of this stage's `plan` task. It changes when that task is cleared, and not when it is retried."""
-    is_planned: Callable[[str], bool] = lambda stage: True
-    """Whether a stage's `plan` task has succeeded, and has not been cleared since."""
-
-    @property
-    def plans_folder(self) -> str:
-        return runs_folder(self.installation) + stage_path(self.dag_id, self.run_id, self.stage)
 
 
 def batch_size(calls: int, chosen: int | None, workers: int, gpu: bool, max_map_length: int) -> int:
@@ -89,7 +63,7 @@ def write_plan(
     folder = PlanFolder(f"{run.plans_folder}{time.time_ns()}-{uuid.uuid4().hex[:16]}")
     recipe.prepare()
     with tempfile.TemporaryDirectory(prefix="stagewise-") as scratch:
-        pins = Pins(store, folder, run)
+        pins = DatasetVersions(store, folder, run)
         keys = None if draft.reuse is None else Keys(ordered=recipe.target.parameters.open)
         encoder = Encoder(store, folder, Path(scratch), pins, recipe, keys)
         everyone = shared_arguments(recipe, run, shared)
@@ -127,7 +101,7 @@ def write_plan(
         if store.stat(upstream.removed):
             # Reuse passes marked plans over, so if that is how this one came in, planning again mends it.
             error = removal_error(store, upstream)
-            raise error if upstream.path in encoder.relies_on else StoreUnavailable(str(error))
+            raise error if upstream.path in encoder.relies_on else TemporaryError(str(error))
     return folder, plan, job
 
 

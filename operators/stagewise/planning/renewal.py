@@ -7,15 +7,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stagewise.planning.encoder import Encoder
-from stagewise.planning.job import Recipe, store_job
-from stagewise.planning.pins import Pins
-from stagewise.planning.plan import Run, shared_arguments, written_inputs
-from stagewise_worker.errors import ConfigError
-from stagewise_worker.formats import Job, Plan
-from stagewise_worker.layout import PlanFolder
-from stagewise_worker.secret import Secret
+from stagewise.planning.arguments.dataset_versions import DatasetVersions
+from stagewise.planning.arguments.encoder import Encoder
+from stagewise.planning.job import store_job
+from stagewise.planning.plan import shared_arguments, written_inputs
+from stagewise.planning.recipe import Recipe
+from stagewise.planning.run import Run
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.protocol.documents import Job, Plan
+from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Store
+from stagewise_worker.values.secret import Secret
 
 
 def renew_job(store: Store, folder: PlanFolder, run: Run, recipe: Recipe, shared: Mapping[str, Any]) -> str:
@@ -31,7 +33,9 @@ def renew_job(store: Store, folder: PlanFolder, run: Run, recipe: Recipe, shared
     if before.vault:
         recipe.sealer.take_over(store, before.vault)
     with tempfile.TemporaryDirectory(prefix="stagewise-") as scratch:
-        encoder = Encoder(store, folder, Path(scratch), Pins(store, folder, run, renewing=True), recipe)
+        encoder = Encoder(
+            store, folder, Path(scratch), DatasetVersions(store, folder, run, renewing=True), recipe
+        )
         refs = {
             name: encoder.encode(value, f"The argument {name!r}", name, instead_of=plan.shared.get(name))
             for name, value in shared_arguments(recipe, run, shared).items()

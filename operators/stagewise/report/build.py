@@ -7,14 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from stagewise.engine import slots
-from stagewise.engine.ledger import Sheet
+from stagewise.engine.ledgers import slots
+from stagewise.engine.ledgers.ledger import Sheet
 from stagewise.report import bars, durations, failures
 from stagewise.report.bars import Bar
 from stagewise.report.digest import SLOWEST_KEPT, Digest
-from stagewise_worker.describe import shorten
-from stagewise_worker.formats import Job, Plan, tolerated_calls
-from stagewise_worker.layout import PlanFolder
+from stagewise_worker.common.text import shorten
+from stagewise_worker.protocol.documents import Job, Plan, tolerated_calls
+from stagewise_worker.protocol.layout import PlanFolder
 
 Report = dict[str, Any]
 

@@ -6,14 +6,14 @@ import heapq
 from contextlib import suppress
 from typing import Any
 
-from stagewise.engine import steps
-from stagewise.engine.state import Attempt
-from stagewise.engine.task import Task
+from stagewise.engine.tasks import steps
+from stagewise.engine.tasks.state import Attempt
+from stagewise.engine.tasks.task import Task
 from stagewise.report import bars, durations, failures
 from stagewise.report.bars import Bar
-from stagewise_worker.errors import StoreError
-from stagewise_worker.journal import Cause, Record
-from stagewise_worker.layout import PlanFolder
+from stagewise_worker.common.errors import StoreError
+from stagewise_worker.protocol.journal import Cause, Record
+from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Store, to_json
 
 Digest = dict[str, Any]

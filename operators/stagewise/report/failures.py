@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from stagewise.engine import steps
-from stagewise.engine.state import TaskState
-from stagewise_worker.describe import shorten
+from stagewise.engine.tasks import steps
+from stagewise.engine.tasks.state import TaskState
+from stagewise_worker.common.text import shorten
 
 Group = dict[str, Any]
 """A `cause`, its `count`, one `error` and `traceback`, and a few `examples`."""

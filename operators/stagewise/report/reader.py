@@ -8,15 +8,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import lru_cache
 from typing import Any
 
-from stagewise.engine import slots
-from stagewise.engine.ledger import Ledger, Sheet
-from stagewise.engine.task import load_job, load_plan
+from stagewise.engine.ledgers import slots
+from stagewise.engine.ledgers.ledger import Ledger, Sheet
+from stagewise.engine.tasks.task import load_job, load_plan
 from stagewise.report.build import Report, build_report, report_key
 from stagewise.report.digest import Digest, TracedTask, digests_folder
-from stagewise.stores import StoreAddress
-from stagewise_worker.errors import NotFound
-from stagewise_worker.formats import Job, Plan, removal_error
-from stagewise_worker.layout import PlanFolder
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.common.errors import NotFound
+from stagewise_worker.protocol.documents import Job, Plan, removal_error
+from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Store
 
 _READERS = 32

@@ -27,7 +27,7 @@ def command(function: Callable[[Namespace], None]) -> Callable[[Namespace], None
     @functools.wraps(function)
     def run(arguments: Namespace) -> None:
         os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
-        from stagewise_worker.errors import StagewiseError
+        from stagewise_worker.common.errors import StagewiseError
 
         try:
             function(arguments)

@@ -17,8 +17,8 @@ _STORE = Arg(("--store",), help="A store that no connection names, as a path or 
 @_shared.command
 def run(arguments: Namespace) -> None:
     from stagewise import checks
-    from stagewise.retention import clean
-    from stagewise.stores import StoreAddress
+    from stagewise.storage.address import StoreAddress
+    from stagewise.storage.retention import clean
 
     older_than = checks.age("--older-than", arguments.older_than)
     addresses = [StoreAddress(checks.store_url("--store", arguments.store))] if arguments.store else []

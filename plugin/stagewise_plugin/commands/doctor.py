@@ -13,7 +13,7 @@ from stagewise_plugin.commands import _shared
 @_shared.command
 def run(arguments: Namespace) -> None:
     from stagewise import settings
-    from stagewise_plugin.checkup import Checkup
+    from stagewise_plugin.doctor.checkup import Checkup
 
     options = {"image": arguments.image, "gpu": arguments.gpu}
     checkup = Checkup(

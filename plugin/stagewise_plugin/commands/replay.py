@@ -12,10 +12,10 @@ from stagewise_plugin.commands._shared import command
 
 @command
 def replay(arguments: Namespace) -> None:
-    from stagewise_plugin.places import require_own_place
-    from stagewise_plugin.replay import replay_call
-    from stagewise_plugin.runs import find_run
-    from stagewise_worker.errors import NotFound
+    from stagewise_plugin.replay.call import replay_call
+    from stagewise_plugin.replay.ownership import require_own_place
+    from stagewise_plugin.status.runs import find_run
+    from stagewise_worker.common.errors import NotFound
 
     stages = {stage.name: stage for stage in find_run(arguments.dag_id, arguments.run_id).stages}
     if arguments.stage not in stages:

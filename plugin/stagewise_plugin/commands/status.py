@@ -18,10 +18,10 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 @command
 def status(arguments: Namespace) -> None:
-    from stagewise_plugin.masking import learn_secrets, masked
-    from stagewise_plugin.overview import overview
-    from stagewise_plugin.runs import find_run
-    from stagewise_plugin.summary import summary
+    from stagewise_plugin.status.masking import learn_secrets, masked
+    from stagewise_plugin.status.overview import overview
+    from stagewise_plugin.status.runs import find_run
+    from stagewise_plugin.status.terminal import summary
 
     run_id, as_json = arguments.run_id, arguments.output == "json"
     clear = _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else ""

@@ -14,7 +14,7 @@ from stagewise_plugin.commands import _shared
 def run(arguments: Namespace) -> None:
     from stagewise import settings
     from stagewise.operators.sweep import sweep
-    from stagewise_worker.errors import StagewiseError
+    from stagewise_worker.common.errors import StagewiseError
 
     installation, failed = _shared.installation(), []
     for conn_id in _shared.connections(arguments.conn_ids):

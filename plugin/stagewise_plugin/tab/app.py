@@ -9,11 +9,11 @@ from airflow.models.dag import DagModel
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.responses import Response
 
-from stagewise_plugin.masking import learn_secrets, masked
-from stagewise_plugin.overview import overview
-from stagewise_plugin.runs import find_run
+from stagewise_plugin.status.masking import learn_secrets, masked
+from stagewise_plugin.status.overview import overview
+from stagewise_plugin.status.runs import find_run
 from stagewise_plugin.tab.page import PAGE, POLICY
-from stagewise_worker.errors import NotFound
+from stagewise_worker.common.errors import NotFound
 from stagewise_worker.stores.base import to_json
 
 PATIENCE = 0.5

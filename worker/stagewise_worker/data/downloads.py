@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from stagewise_worker.data.disk import locked_folder
-from stagewise_worker.errors import ConfigError
+from stagewise_worker.common.disk import locked_folder
+from stagewise_worker.common.errors import ConfigError
 
 _ATTRIBUTE = "user.stagewise"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stagewise_worker.errors import ConfigError, NotFound, StagewiseError
+from stagewise_worker.common.errors import ConfigError, NotFound, StagewiseError
 
 
 class VersionGone(NotFound):

@@ -8,10 +8,10 @@ import posixpath
 from dataclasses import replace
 from pathlib import Path
 
+from stagewise_worker.common.errors import ConfigError, NotFound, StoreError
 from stagewise_worker.data.listing import OpenStore, locate
 from stagewise_worker.data.references import File
-from stagewise_worker.errors import ConfigError, NotFound, StoreError
-from stagewise_worker.layout import PlanFolder
+from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Entry, Store, to_json
 
 

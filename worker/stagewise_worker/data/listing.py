@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Callable
 
-from stagewise_worker.describe import count_text, size_text
-from stagewise_worker.errors import ConfigError
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.common.text import count_text, size_text
 from stagewise_worker.stores.base import Entry, Store
 
 OpenStore = Callable[[str], Store]

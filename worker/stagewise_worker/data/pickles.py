@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Callable
 
-from stagewise_worker.errors import ConfigError
+from stagewise_worker.common.errors import ConfigError
 
 PYTHON_2_TEXT = "latin1"
 """The one reading of Python 2's `str` that loses no byte, and the one that NumPy and `datetime` need."""

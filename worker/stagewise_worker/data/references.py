@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
+from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.data.listing import Listing, OpenStore, list_url, locate
-from stagewise_worker.errors import ConfigError
 from stagewise_worker.stores import open_store
 from stagewise_worker.stores.base import Entry, Store
-from stagewise_worker.values import STORE_VARIABLE, StandIn
+from stagewise_worker.values.pickling import STORE_VARIABLE, StandIn
 
 _Self = TypeVar("_Self", bound="Reference")
 

@@ -14,10 +14,10 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Callable
 
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.common.text import count_text
 from stagewise_worker.data.pickles import PYTHON_2_TEXT, load_next, open_plain
-from stagewise_worker.describe import count_text
-from stagewise_worker.errors import ConfigError
-from stagewise_worker.values import Streamed
+from stagewise_worker.values.pickling import Streamed
 
 _PROTOCOL = 5
 _SLICES = 32

@@ -16,13 +16,13 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Callable, TypeVar
 
+from stagewise_worker.common.disk import disk_room
+from stagewise_worker.common.errors import NotFound, StoreError, StoreUnavailable
+from stagewise_worker.common.text import size_text
 from stagewise_worker.data.checksums import Checksum, expected_checksum
-from stagewise_worker.data.disk import disk_room
 from stagewise_worker.data.errors import Cancelled, NoRoom, VersionGone
 from stagewise_worker.data.listing import Listing, OpenStore
 from stagewise_worker.data.versions import check_names
-from stagewise_worker.describe import size_text
-from stagewise_worker.errors import NotFound, StoreError, StoreUnavailable
 from stagewise_worker.stores.base import Entry
 from stagewise_worker.stores.directory import mode_for_copy
 

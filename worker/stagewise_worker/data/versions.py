@@ -7,8 +7,8 @@ import os
 from dataclasses import fields
 from typing import Any
 
+from stagewise_worker.common.errors import ConfigError, StagewiseError, StoreError, StoreUnavailable
 from stagewise_worker.data.listing import Listing, OpenStore, list_url, parents
-from stagewise_worker.errors import ConfigError, StagewiseError, StoreError, StoreUnavailable
 from stagewise_worker.stores.base import Entry, to_json
 
 MAX_FILES = 1_000_000

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from stagewise_worker.errors import StagewiseError
+from stagewise_worker.common.errors import StagewiseError
 from stagewise_worker.stores.base import PATIENCE
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import re
 
-from stagewise_worker.errors import ConfigError, StoreUnavailable
+from stagewise_worker.common.errors import ConfigError, TemporaryError
 from stagewise_worker.google.api import Api
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.metadata import Metadata
@@ -18,13 +18,13 @@ _PROJECT = re.compile(r"[a-z0-9][a-z0-9.:-]*")
 
 
 def access_secret(name: str, project: str | None) -> str:
-    """A secret's text. Raises `ConfigError` for a lasting fault, and `StoreUnavailable` if Google stays away."""
+    """A secret's text. Raises `ConfigError` for a lasting fault, and `TemporaryError` if Google stays away."""
     path = _version_path(name, project)
     try:
         answer = Api("secretmanager").call("GET", f"/v1/{path}:access")
     except ApiError as error:
         if error.passing:
-            raise StoreUnavailable(f"Cannot read the secret {path}: {error}") from error
+            raise TemporaryError(f"Cannot read the secret {path}: {error}") from error
         raise ConfigError(f"Cannot read the secret {path}: {error} {_fix(error)}".rstrip()) from error
     try:
         return base64.b64decode(answer["payload"].get("data", "")).decode()

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
-from stagewise_worker.errors import StoreError
+from stagewise_worker.common.errors import StoreError
 from stagewise_worker.google.faults import ApiError, Backoff, retrying
 
 CHUNK = 16 << 20

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stagewise_worker.errors import Damaged, NotFound
+from stagewise_worker.common.errors import Damaged, NotFound
 
+ROOT = "v1"
+"""The folder that holds all of a store. It never changes, since each document has its own version."""
 PATIENCE = 60.0
 """How many seconds one request waits out a passing fault."""
 

@@ -16,9 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from stagewise_worker.errors import NotFound, StoreError, StoreUnavailable
-from stagewise_worker.layout import ROOT
-from stagewise_worker.stores.base import Entry, Store
+from stagewise_worker.common.errors import NotFound, StoreError, StoreUnavailable
+from stagewise_worker.stores.base import ROOT, Entry, Store
 
 T = TypeVar("T")
 _OWN_FILE = ".stagewise-"

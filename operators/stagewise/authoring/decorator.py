@@ -1,0 +1,111 @@
+"""`@stage`, and what a DAG author can do with one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+from stagewise import checks
+from stagewise.authoring.group import OPERATOR_ARGUMENTS, add_stage
+from stagewise.authoring.outputs import StageOutput
+from stagewise.definition import options
+from stagewise.definition.declaration import Declaration
+from stagewise.definition.target import Target, check_mappable
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.runner.context import with_own_call
+from stagewise_worker.runner.parameters import RUN_VALUES
+
+
+class Stage:
+    def __init__(self, target: Target, given: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
+        if target.function:
+            functools.update_wrapper(self, target.function, updated=())
+        self._target = target
+        self._options = dict(given)
+        self._shared = dict(shared)
+        owner = f"The stage {given.get('task_id') or target.name or ''}".strip()
+        if "on_retry_callback" in given:
+            raise ConfigError(
+                f"{owner} cannot have on_retry_callback: its callbacks fire once. Use on_failure_callback."
+            )
+        checks.check_names(owner, given, [*options.CHECKS, *OPERATOR_ARGUMENTS])
+        options.checked(
+            owner, {name: value for name, value in given.items() if not options.is_deferred(name, value)}
+        )
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The plain function, for a unit test. Each call of it has a `current()` of its own."""
+        if self._target.function is None:
+            raise AttributeError(
+                "This stage was declared by name or as a command, so it has no function here."
+            )
+        return with_own_call(self._target.function)
+
+    def override(self, **options: Any) -> Stage:
+        """The same stage with other options."""
+        return Stage(self._target, {**self._options, **options}, self._shared)
+
+    def partial(self, **arguments: Any) -> Stage:
+        """Arguments that every call gets. Strings in them are templates."""
+        self._check_new(arguments)
+        return Stage(self._target, self._options, {**self._shared, **arguments})
+
+    def expand(self, **columns: Any) -> StageOutput:
+        """One call per element. Several keywords give the cross product, the first varying slowest."""
+        if not columns:
+            raise ConfigError("expand() needs something to map over, as in expand(x=[1, 2, 3]).")
+        self._check_new(columns)
+        self._target.parameters.check([*columns, *self._shared], RUN_VALUES)
+        for name, column in columns.items():
+            _check_column(f"expand({name}=...)", column)
+        return self._add(columns=columns)
+
+    def expand_kwargs(self, dicts: Any) -> StageOutput:
+        """One call per dict of arguments."""
+        _check_column("expand_kwargs(...)", dicts)
+        if isinstance(dicts, (list, tuple)):
+            for names in {tuple(item) for item in dicts if isinstance(item, Mapping)}:
+                self._check_new(names)
+                self._target.parameters.check([*names, *self._shared], RUN_VALUES)
+        return self._add(dicts=dicts)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> StageOutput:
+        """A single remote call."""
+        parameters = self._target.parameters
+        names = [name for name in parameters.names if name not in self._shared]
+        if len(args) > len(names):
+            raise ConfigError(f"{parameters.owner} cannot take {len(args)} arguments by position. Name them.")
+        single = self.partial(**dict(zip(names, args, strict=False))).partial(**kwargs)
+        parameters.check(single._shared, RUN_VALUES)
+        return single._add()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from stagewise_worker.runner.shim import DeclaredStage
+
+        return DeclaredStage, (self._target.function,)
+
+    def _check_new(self, names: Any) -> None:
+        self._target.parameters.check_known(names)
+        if twice := [name for name in names if name in self._shared]:
+            raise ConfigError(f"{self._target.parameters.owner} is given {twice[0]!r} twice. Give it once.")
+
+    def _add(self, columns: dict[str, Any] | None = None, dicts: Any = None) -> StageOutput:
+        return add_stage(Declaration(self._target, self._options, self._shared, columns, dicts))
+
+
+def _check_column(where: str, column: Any) -> None:
+    if not hasattr(column, "iter_references"):
+        check_mappable(where, column)
+
+
+@overload
+def stage(target: Callable[..., Any] | str | Sequence[str], /, **options: Any) -> Stage: ...
+@overload
+def stage(**options: Any) -> Callable[[Callable[..., Any]], Stage]: ...
+def stage(target: Any = None, /, **options: Any) -> Any:
+    """Declare a stage from a function, a `"module:function"` name, or a command as a list."""
+    if target is None:
+        return lambda function: Stage(Target.of(function), options, {})
+    return Stage(Target.of(target), options, {})

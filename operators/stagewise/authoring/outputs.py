@@ -1,0 +1,68 @@
+"""What a stage gives its DAG: a reference to its results that also stands for the whole task group."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from stagewise.airflow_compat import PlainXComArg
+from stagewise.definition.declaration import peers
+from stagewise_worker.common.errors import ConfigError
+
+if TYPE_CHECKING:
+    from airflow.sdk import EdgeModifier
+
+    from stagewise.operators.base import StageOperator
+
+
+class StageOutput(PlainXComArg):
+    """Downstream of it is downstream of `collect`; upstream of it is upstream of `plan`."""
+
+    @property
+    def roots(self) -> list[Any]:
+        return [self.operator.dag.get_task(self.operator.task_id.removesuffix("collect") + "plan")]  # type: ignore[union-attr]
+
+    def set_upstream(
+        self, task_or_task_list: Any | Sequence[Any], edge_modifier: EdgeModifier | None = None
+    ) -> None:
+        self.roots[0].set_upstream(task_or_task_list, edge_modifier)
+        others = task_or_task_list if isinstance(task_or_task_list, Sequence) else [task_or_task_list]
+        self.follow(task for other in others for task in other.leaves)
+
+    def __getitem__(self, item: str) -> Any:
+        raise ConfigError(
+            "A stage's results exist only in the run. Pass them to a task, and index them there."
+        )
+
+    def update_relative(
+        self, other: Any, upstream: bool = True, edge_modifier: EdgeModifier | None = None
+    ) -> None:
+        super().update_relative(other, upstream, edge_modifier)
+        if upstream:
+            self.follow(other.leaves)
+
+    def follow(self, tasks: Iterable[Any]) -> None:
+        """`wait_for_downstream` looks only one task ahead, so a task that has it must lead to `collect` too."""
+        for task in tasks:
+            task = task.operator if isinstance(task, PlainXComArg) else task
+            if getattr(task, "wait_for_downstream", False):
+                if (rule := self.roots[0].trigger_rule) != "all_success":
+                    raise ConfigError(
+                        f"{task.task_id} has wait_for_downstream, which cannot cover a stage whose trigger_rule "
+                        f"is {rule}. Leave out one of the two."
+                    )
+                self.operator.set_upstream(task)
+
+    def resolve(self, context: Mapping[str, Any]) -> Any:
+        from stagewise.execution.xcom import mark_downloads
+        from stagewise.planning.reachable import name_local_classes
+        from stagewise.storage.results import open_manifest
+        from stagewise_worker.values.definitions import local_classes
+
+        handle, collect = super().resolve(context), cast("StageOperator", self.operator)
+        if handle is None:
+            return None  # As with any task that was skipped or failed, for a trigger rule that lets this one run.
+        address = collect.own_store(handle, "collect", "manifest", r"/manifest/\d+-\w+", context)
+        local_classes.use(lambda: name_local_classes(peers(collect.dag)))
+        mark_downloads(context)
+        return open_manifest(address, handle["manifest"])

@@ -1,0 +1,49 @@
+"""`files`, `new_files` and `split`: what a DAG maps its stages over."""
+
+from __future__ import annotations
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from airflow.sdk.bases.decorator import get_unique_task_id
+
+from stagewise import checks
+from stagewise.authoring.decorator import stage
+from stagewise.authoring.outputs import StageOutput
+from stagewise.operators.files import FilesOperator, FilesOutput
+from stagewise.sensors import NewFilesSensor
+from stagewise_worker.data.references import File
+
+
+def files(url: Any, pattern: str = "*", **options: Any) -> FilesOutput:
+    """The matching `File`s at run time, in natural order. `options` are `on` and an operator's arguments."""
+    return FilesOperator(url=url, pattern=pattern, **_named("files", options)).output
+
+
+def new_files(
+    url: Any,
+    pattern: str = "*",
+    *,
+    wait: bool = False,
+    settle: float | timedelta = 10,
+    since: datetime | str | None = None,
+    limit: int | None = None,
+    **options: Any,
+) -> FilesOutput:
+    """The `File`s that no other run was given. With none, it skips downstream, or waits if `wait`."""
+    own: dict[str, Any] = {"wait": wait, "settle": settle, "since": since, "limit": limit}
+    return NewFilesSensor(url=url, pattern=pattern, **own, **_named("new_files", options)).output
+
+
+def split(url: Any, *, parts: Any, **stage_options: Any) -> StageOutput:
+    """Load a big pickle once, on one machine, and give its pieces as `Results`."""
+    if not (hasattr(parts, "iter_references") or (isinstance(parts, str) and "{" in parts)):
+        parts = checks.whole(1)("parts", parts)
+    splitter = stage("stagewise_worker.data.splitting:split_file", **{"task_id": "split", **stage_options})
+    return splitter(path=url if isinstance(url, File) else File(url), parts=parts)
+
+
+def _named(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    if "task_id" in options:
+        return options
+    return {**options, "task_id": get_unique_task_id(name, options.get("dag"), options.get("task_group"))}

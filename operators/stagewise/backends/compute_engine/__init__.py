@@ -1,0 +1,1 @@
+"""`ComputeEngine`: a fleet of VMs."""

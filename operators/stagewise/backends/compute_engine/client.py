@@ -1,0 +1,186 @@
+"""Compute Engine through Google's client. Answers are the API's own JSON, and failures are `ApiError`s."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from google.cloud import compute_v1
+from google.protobuf import json_format
+
+from stagewise.storage.credentials import as_api_error, google_credentials
+from stagewise_worker.google.faults import ApiError
+
+if TYPE_CHECKING:
+    from stagewise.backends.compute_engine.config import ComputeEngine
+
+Json = dict[str, Any]
+STOPPED = ("TERMINATED", "STOPPED")
+STOPPING = ("PENDING_STOP", "STOPPING", "DEPROVISIONING")
+_ONCE: dict[str, Any] = {"timeout": 30, "retry": None}
+_CONSOLE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    zone: str
+    status: str
+    labels: Mapping[str, str]
+
+
+class Client:
+    """Only the constructor looks up the connection. No method retries."""
+
+    def __init__(self, backend: ComputeEngine) -> None:
+        self.project = backend.project
+        self._credentials = google_credentials(backend.gcp_conn_id, backend.impersonation_chain or ())
+        self._services: dict[str, Any] = {}
+
+    def close(self) -> None:
+        for service in list(self._services.values()):
+            service.transport.close()
+
+    def machine_types(self, zone: str, pattern: str) -> list[Json]:
+        return [_json(item) for item in self._list("MachineTypes", zone=zone, filter=f'name eq "{pattern}"')]
+
+    def machine_type(self, zone: str, name: str) -> Json:
+        return _json(self._call("MachineTypes", "get", zone=zone, machine_type=name))
+
+    def gpu_types(self, zone: str) -> list[str]:
+        return [item.name for item in self._list("AcceleratorTypes", zone=zone)]
+
+    def template(self, reference: str) -> Json:
+        *path, name = reference.rpartition("/compute/v1/")[2].split("/")
+        scope = {kind[:-1]: value for kind, value in pairwise(path) if kind in ("projects", "regions")}
+        service = "RegionInstanceTemplates" if "region" in scope else "InstanceTemplates"
+        return dict(_json(self._call(service, "get", instance_template=name, **scope))["properties"])
+
+    def create(self, zone: str, body: Json, order: str) -> Json:
+        """Sent again with the same `order`, it gives the same operation."""
+        resource = compute_v1.BulkInsertInstanceResource.from_json(
+            json.dumps(body), ignore_unknown_fields=True
+        )
+        return self._change("bulk_insert", zone, order, bulk_insert_instance_resource_resource=resource)
+
+    def operation(self, zone: str, name: str, *, wait: bool = False) -> Json:
+        return _json(self._call("ZoneOperations", "wait" if wait else "get", zone=zone, operation=name))
+
+    def errors_in_group(self, zone: str, group: str) -> list[Json]:
+        """Why some VMs of a bulk operation were not made."""
+        children = self._list("ZoneOperations", zone=zone, filter=f'operationGroupId = "{group}"')
+        return next((errors for child in children if (errors := errors_of(_json(child)))), [])
+
+    def was_preempted(self, zone: str, name: str) -> bool:
+        ours = f'(operationType eq "compute.instances.preempted") (targetLink eq ".*/{name}")'
+        return any(True for _ in self._list("ZoneOperations", zone=zone, filter=ours))
+
+    def history(self, zone: str, name: str) -> list[Json]:
+        """A VM's operations, as far back as Google keeps them."""
+        ours = f'targetLink eq ".*/instances/{name}"'
+        return [_json(item) for item in self._list("ZoneOperations", zone=zone, filter=ours)]
+
+    def vms(self, zone: str, labels: Mapping[str, str]) -> list[Listed]:
+        return [_listed(vm) for vm in self._list("Instances", zone=zone, filter=_having(labels))]
+
+    def vms_anywhere(self, labels: Mapping[str, str]) -> tuple[list[Listed], set[str]]:
+        """Those found, and the zones that did not answer."""
+        with as_api_error():
+            pages = list(self._call("Instances", "aggregated_list", filter=_having(labels)).pages)
+        found = [_listed(vm) for page in pages for scope in page.items.values() for vm in scope.instances]
+        return found, {zone for page in pages for zone in page.unreachables}
+
+    def find(self, zone: str, name: str) -> Json | None:
+        try:
+            return _json(self._call("Instances", "get", zone=zone, instance=name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        return None
+
+    def console(self, zone: str, name: str) -> str:
+        """Its end, or nothing if it cannot be read."""
+        with suppress(ApiError):
+            asked = {"zone": zone, "instance": name, "port": 1, "start": -_CONSOLE_BYTES}
+            return str(self._call("Instances", "get_serial_port_output", **asked).contents)
+        return ""
+
+    def delete(self, zone: str, name: str) -> None:
+        try:
+            self._change("delete", zone, instance=name)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    def delete_if_ready(self, zone: str, name: str) -> None:
+        """One that is still being created is left for a later round, or ends itself."""
+        try:
+            self.delete(zone, name)
+        except ApiError as error:
+            if not is_busy(error):
+                raise
+
+    def start(self, zone: str, name: str, boot: str) -> Json:
+        return self._change("start", zone, boot, instance=name)
+
+    def stop(self, zone: str, name: str, *, local_ssd: bool) -> None:
+        discard: dict[str, Any] = {"discard_local_ssd": True} if local_ssd else {}
+        self._change("stop", zone, instance=name, **discard)
+
+    def set_metadata(self, zone: str, name: str, items: Mapping[str, str], fingerprint: str) -> Json:
+        listed = [{"key": key, "value": value} for key, value in items.items()]
+        return self._change(
+            "set_metadata",
+            zone,
+            instance=name,
+            metadata_resource={"fingerprint": fingerprint, "items": listed},
+        )
+
+    def _change(self, verb: str, zone: str, once: str | None = None, **request: Any) -> Json:
+        if once:
+            request["request_id"] = str(uuid.uuid5(uuid.NAMESPACE_URL, once))
+        # The other form of these methods polls with a client of its own, which ignores our endpoint.
+        return _json(self._call("Instances", f"{verb}_unary", zone=zone, **request))
+
+    def _list(self, service: str, **request: Any) -> Iterator[Any]:
+        with as_api_error():
+            yield from self._call(service, "list", **request)
+
+    def _call(self, service: str, method: str, **request: Any) -> Any:
+        if service not in self._services:
+            options = {"api_endpoint": os.environ.get("STAGEWISE_GOOGLE_ENDPOINT") or None}
+            make = getattr(compute_v1, f"{service}Client")
+            self._services[service] = make(credentials=self._credentials, client_options=options)
+        with as_api_error():
+            return getattr(self._services[service], method)({"project": self.project, **request}, **_ONCE)
+
+
+def errors_of(operation: Json) -> list[Json]:
+    return list(operation.get("error", {}).get("errors", []))
+
+
+def is_busy(error: ApiError) -> bool:
+    """Something else is changing the VM, or just has, so it must be looked at again."""
+    return error.status == 412 or error.reason == "resourceNotReady"
+
+
+def last_part(url: str) -> str:
+    return url.rpartition("/")[2]
+
+
+def _having(labels: Mapping[str, str]) -> str:
+    return " ".join(f'(labels.{key} = "{value}")' for key, value in labels.items())
+
+
+def _listed(vm: Any) -> Listed:
+    return Listed(vm.name, last_part(vm.zone), vm.status, dict(vm.labels))
+
+
+def _json(message: Any) -> Json:
+    return dict(json_format.MessageToDict(type(message).pb(message)))

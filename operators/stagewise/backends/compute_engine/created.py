@@ -1,0 +1,322 @@
+"""A fleet of VMs that are created in bulk and deleted.
+
+The machines of one `order` share a bulkInsert. Their names and its request id are in the ledger before it is
+sent, so that sending it twice, from any watcher, makes nothing twice.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from stagewise.backends.compute_engine import faults
+from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, Json, Listed, errors_of
+from stagewise.backends.compute_engine.faults import Fault
+from stagewise.backends.compute_engine.provider import VmProvider, reasons
+from stagewise.backends.compute_engine.vm import request, shapes
+from stagewise.backends.compute_engine.vm.catalog import Catalog
+from stagewise.backends.compute_engine.vm.script import Boot, boot_failure
+from stagewise.backends.compute_engine.vm.shapes import Shape
+from stagewise.backends.fleet.driver import Condition, Machine, busy_machines, new_machine
+from stagewise.backends.fleet.placement import needs_of
+from stagewise.engine.driver import Launch, Site
+from stagewise.engine.ledgers.ledger import Sheet
+from stagewise_worker.google.faults import ApiError
+
+_REPLAY_SECONDS = 600
+"""An older order is never sent again, since Google may have forgotten its request id."""
+_OUTAGE_SECONDS = 60
+_MOST_PER_ORDER = 500
+_CONSOLES_PER_ROUND = 2
+_DELETIONS_PER_ROUND = 50
+
+
+@dataclass
+class _Order:
+    machines: dict[str, Machine] = field(default_factory=dict)
+    operation: Json | None = None
+    done: bool = False
+    fault: Fault | None = None
+    """Why it gave fewer working VMs than it asked for."""
+    proven: bool = False
+    """All its VMs have come up."""
+
+    @property
+    def sample(self) -> Machine:
+        return next(iter(self.machines.values()))
+
+
+def run_of(plan_folder: str) -> str:
+    return plan_folder.rsplit("/", 2)[0]
+
+
+def _way(machine: Machine) -> tuple[object, ...]:
+    return tuple(machine[fact] for fact in ("zone", "machine_type", "gpu_type", "spot", "image"))
+
+
+class CreatedVms(VmProvider):
+    def __init__(self, boot: Boot, site: Site, client: Client) -> None:
+        super().__init__(boot, site, client)
+        self._catalog: Catalog | None = None
+        self._orders: dict[str, _Order] = {}
+        self._failed: dict[str, str] = {}
+        self._looked: dict[str, float] = {}
+        self._zones = set(self.backend.zones)
+        """Those that may hold a VM of this fleet."""
+        self._ask_notice = True
+        self._kept_on_spot: set[str] = set()
+        """The plans that can have no other kind of VM."""
+
+    def suits(self, machine: Machine, launch: Launch) -> bool:
+        backend, job = self.backend, launch.job
+        # A stage without GPUs would keep dear ones from ending, unless the user has fixed the type.
+        spare_gpus = machine["room"]["gpus"] and not (
+            job.gpus or backend.machine_type or backend.instance_template
+        )
+        return bool(
+            machine["image"] == backend.image_for(job)
+            and job.gpu_type in (None, machine["gpu_type"])
+            and not spare_gpus
+            and (not machine["spot"] or self._wants_spot(launch))
+            and machine["disk"] >= self._disk(launch)
+        )
+
+    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Fault]:
+        if self._catalog is None:
+            return []
+        launch, needs = max(demand, key=self._disk), needs_of(demand[0])
+        self._let_go_of_misfits(ledger, launch)
+        spot = self._wants_spot(launch)
+        most = min(self.backend.most_at_once(launch.job), launch.plan.tasks)
+        calls = most if launch.attempt.number == 1 else len(demand)
+        barred: list[Fault] = []
+        for zone, shape in self._catalog.options(needs, launch.job.gpu_type, calls).items():
+            facts = self._facts(launch, zone, shape, spot)
+            if fault := self._barring(facts):
+                barred.append(fault)
+                continue
+            held = (
+                m for m in ledger["machines"].values() if m["plan"] == facts["plan"] and not m["dismissed"]
+            )
+            ages = [time.time() - machine["created"] for machine in held]
+            count = min(shapes.vms_to_add(demand, shape.holds(needs), ages, most), _MOST_PER_ORDER)
+            met = [*barred, *self.setbacks.last(_way(facts))]
+            note = f" in {zone}" + (f" ({reasons(met).splitlines()[0]})" if met else "")
+            for number in range(count):
+                name = f"{request.NAME_PREFIX}{facts['order']}-{number}"
+                ledger["machines"][name] = new_machine(name, shape.room, note=note, **facts)
+            return barred if count else []
+        if self.backend.spot and not spot and all(fault.lasting for fault in barred):
+            # A project may have quota for Spot alone. One unlucky task must not fail the stage.
+            self._kept_on_spot.add(launch.attempt.folder.path)
+            return []
+        return barred
+
+    def _wants_spot(self, launch: Launch) -> bool:
+        return (
+            self.backend.wants_spot(launch.barren_losses) or launch.attempt.folder.path in self._kept_on_spot
+        )
+
+    def _barring(self, facts: Machine) -> Fault | None:
+        if facts["machine_type"] in shapes.SPOT_ONLY and not facts["spot"]:
+            fix = "Set spot=True, or give another machine_type."
+            return Fault(f"Google does not offer {facts['machine_type']} on demand. {fix}", lasting=True)
+        return self.setbacks.barring(_way(facts))
+
+    def _facts(self, launch: Launch, zone: str, shape: Shape, spot: bool) -> Machine:
+        return {
+            "order": uuid.uuid4().hex[:12],
+            "plan": launch.attempt.folder.path,
+            "zone": zone,
+            "machine_type": shape.machine_type,
+            "gpu_type": shape.gpu_type,
+            "attached": shape.attached,
+            "spot": spot,
+            "image": self.backend.image_for(launch.job),
+            "disk": self._disk(launch),
+        }
+
+    def _disk(self, launch: Launch) -> int:
+        return math.ceil(int(self.backend.disk) / 2**30) if self.backend.disk else shapes.disk_gib(launch)
+
+    def _let_go_of_misfits(self, ledger: Sheet, launch: Launch) -> None:
+        """End the idle VMs that an earlier stage of this run kept for a stage that cannot use them."""
+        if self.backend.idle_timeout is None:
+            plan, busy = launch.attempt.folder.path, busy_machines(ledger)
+            for id, machine in ledger["machines"].items():
+                kept = machine["up"] and machine["plan"] != plan and run_of(machine["plan"]) == run_of(plan)
+                machine["dismissed"] |= kept and id not in busy and not self.could_run(machine, launch)
+
+    def survey(self, machines: dict[str, Machine]) -> dict[str, Condition]:
+        self._catalog = self._catalog or Catalog.load(self.client, self.backend)
+        self._take_orders(machines)
+        for id, order in self._orders.items():
+            if not order.done:
+                self._follow(id, order, self._catalog)
+        # Operations first: a VM is missing only if it is not listed after its operation was done.
+        vms, zones = self._list({machine["zone"] for machine in machines.values()})
+        self._read_consoles(machines, vms)
+        self._delete_unwanted(machines, vms)
+        conditions: dict[str, Condition] = {}
+        for order in self._orders.values():
+            if order.sample["zone"] in zones:
+                conditions |= self._judge(order, vms)
+            elif order.fault and order.operation is None:
+                conditions |= dict.fromkeys(order.machines, Condition("gone", order.fault.message))
+        return conditions
+
+    def _take_orders(self, machines: dict[str, Machine]) -> None:
+        grouped: dict[str, dict[str, Machine]] = defaultdict(dict)
+        for id, machine in machines.items():
+            grouped[machine["order"]][id] = machine
+        self._orders = {id: self._orders.get(id, _Order()) for id in grouped}
+        for id, order in self._orders.items():
+            order.machines = grouped[id]
+        self._failed = {id: why for id, why in self._failed.items() if id in machines}
+        self._looked = {id: when for id, when in self._looked.items() if id in machines}
+
+    def _follow(self, id: str, order: _Order, catalog: Catalog) -> None:
+        sample, zone = order.sample, order.sample["zone"]
+        wanted = [
+            name for name, machine in order.machines.items() if not (machine["dismissed"] or machine["up"])
+        ]
+        if order.operation is None and (not wanted or time.time() - sample["created"] > _REPLAY_SECONDS):
+            order.done = True
+            return
+        try:
+            if order.operation is None:
+                body = request.bulk_insert(
+                    self.boot, catalog.template, sample, wanted, notice=self._ask_notice
+                )
+                order.operation = self.client.create(zone, body, id)
+            else:
+                order.operation = self.client.operation(zone, order.operation["name"])
+            if order.operation["status"] == "DONE":
+                self._conclude(order, order.operation)
+        except ApiError as error:
+            self._suffer(order, error)
+
+    def _conclude(self, order: _Order, operation: Json) -> None:
+        zone, errors = order.sample["zone"], errors_of(operation)
+        places = operation.get("instancesBulkInsertOperationMetadata", {}).get("perLocationStatus", {})
+        counts = places.get(f"zones/{zone}", {})
+        if not errors and counts.get("failedToCreateVmCount") and "operationGroupId" in operation:
+            errors = self.client.errors_in_group(zone, operation["operationGroupId"])
+        if errors or counts.get("failedToCreateVmCount"):
+            self._blame(order, faults.operation_fault(errors, zone, order.sample["room"]))
+        order.done = True
+
+    def _suffer(self, order: _Order, error: ApiError) -> None:
+        sample = order.sample
+        if order.operation and error.status == 404:
+            order.done = True
+        elif error.status == 503 and faults.is_repeatable(error):
+            # One zone's outage must not hold up the others. VMs that appear after all are deleted as strays.
+            if time.time() - sample["created"] > _OUTAGE_SECONDS:
+                order.done = True
+                self._blame(order, Fault(f"{sample['zone']} does not answer: {error}"))
+        elif order.operation or faults.is_repeatable(error):
+            raise error
+        elif self._ask_notice and error.status == 400 and request.NOTICE_FIELD in str(error):
+            self._ask_notice = False
+        else:
+            order.done = True
+            self._blame(
+                order, faults.request_fault(error, self.backend.project, sample["zone"], sample["room"])
+            )
+
+    def _blame(self, order: _Order, fault: Fault, *, anywhere: bool = False) -> None:
+        """An order counts once, however many of its VMs fail."""
+        if order.fault is None or (fault.lasting and not order.fault.lasting):
+            order.fault = fault
+            for zone in self.backend.zones if anywhere else [order.sample["zone"]]:
+                self.setbacks.add(_way({**order.sample, "zone": zone}), fault)
+
+    def _list(self, zones: set[str]) -> tuple[dict[str, Listed], set[str]]:
+        """The fleet's VMs, and the zones that answered. One zone's outage must not blind us to the others."""
+        vms: dict[str, Listed] = {}
+        answered, unanswered = set(), set()
+        for zone in zones | self._zones:
+            try:
+                vms |= {vm.name: vm for vm in self.client.vms(zone, request.fleet_labels(self.boot))}
+                answered.add(zone)
+            except ApiError as error:
+                if error.status != 503:
+                    raise
+                unanswered.add(zone)
+        self._zones = unanswered | {vm.zone for vm in vms.values()}
+        return vms, answered
+
+    def _read_consoles(self, machines: dict[str, Machine], vms: dict[str, Listed]) -> None:
+        booting = [
+            id
+            for id, machine in machines.items()
+            if not (machine["up"] or self.site.heartbeats.news(id) or id in self._failed)
+            and id in vms
+            and vms[id].status == "RUNNING"
+        ]
+        for id in sorted(booting, key=lambda id: self._looked.get(id, 0))[:_CONSOLES_PER_ROUND]:
+            machine, self._looked[id] = machines[id], time.monotonic()
+            console = self.client.console(machine["zone"], id)
+            if failure := boot_failure(id, console, self.is_overdue(machine)):
+                self._condemn(machine, failure, machines)
+
+    def _condemn(self, failed: Machine, failure: str, machines: dict[str, Machine]) -> None:
+        """With no proof that the image can boot, every VM that is trying it is given up."""
+        alike = [id for id, machine in machines.items() if _way(machine)[1:] == _way(failed)[1:]]
+        chance = any(machines[id]["up"] or self.site.heartbeats.news(id) for id in alike)
+        self._blame(
+            self._orders[failed["order"]], Fault(failure, lasting=not chance, suspect=chance), anywhere=True
+        )
+        self._failed |= dict.fromkeys([failed["name"]] if chance else alike, failure)
+
+    def _delete_unwanted(self, machines: dict[str, Machine], vms: dict[str, Listed]) -> None:
+        if vms.keys() - machines.keys():
+            machines = self.ledger.read()["machines"]  # Another watcher may have added them since.
+        unwanted = (
+            vm
+            for id, vm in vms.items()
+            if vm.status not in STOPPING
+            and (
+                id not in machines or machines[id]["dismissed"] or id in self._failed or vm.status in STOPPED
+            )
+        )
+        for vm in itertools.islice(unwanted, _DELETIONS_PER_ROUND):
+            self.client.delete_if_ready(vm.zone, vm.name)
+
+    def _judge(self, order: _Order, vms: dict[str, Listed]) -> dict[str, Condition]:
+        conditions = {}
+        for id, machine in order.machines.items():
+            status = vms[id].status if id in vms else None
+            if id in self._failed:
+                conditions[id] = Condition("gone", self._failed[id])
+            elif status in STOPPING:
+                conditions[id] = Condition("ending")
+            elif status in STOPPED or (status is None and (order.done or machine["up"])):
+                conditions[id] = Condition(
+                    "gone", "it was stopped" if status else "it was preempted or deleted"
+                )
+                if not (machine["up"] or self.site.heartbeats.news(id) or order.fault):
+                    self._explain_stillbirth(order, machine)
+        if not order.fault and all(machine["up"] for machine in order.machines.values()) and not order.proven:
+            order.proven = True
+            self.setbacks.clear(_way(order.sample))
+        return conditions
+
+    def _explain_stillbirth(self, order: _Order, machine: Machine) -> None:
+        name, zone = machine["name"], machine["zone"]
+        if order.operation is None or machine.get("released"):
+            return
+        if machine["spot"] and self.client.was_preempted(zone, name):
+            self._blame(order, Fault(f"VMs in {zone} were preempted as they started"))
+        else:
+            cause = (
+                f"The VM {name} ended before its worker was heard. See whether something in the project stops or "
+                "deletes new VMs, and whether Airflow's account has compute.instances.getSerialPortOutput."
+            )
+            self._blame(order, Fault(cause, suspect=True), anywhere=True)

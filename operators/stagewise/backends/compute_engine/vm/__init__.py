@@ -1,0 +1,1 @@
+"""What one VM is made of: its type, its request and its startup script."""

@@ -1,0 +1,1 @@
+"""Machines that stay warm and run whatever is placed on them."""

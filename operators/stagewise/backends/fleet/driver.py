@@ -1,0 +1,268 @@
+"""The driver for machines that stay warm and run whatever is placed on them.
+
+A fleet's ledger, which its machines only read, holds:
+
+- `machines`: by id, its `name`, `labels`, `room`, `created`, `up` once it has been heard, `dismissed`, and
+  `plan`, the folder of the stage that it last served.
+- `placements`: by attempt id, its `machine`, `needs`, `stop`, and `ended` once the machine is done with it.
+- `notes`: whatever the provider must remember.
+"""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from stagewise.backends.fleet.placement import Room, Traits, awaits_warm, kind_of, less, needs_of, place
+from stagewise.engine.driver import Driver, Launch, Sighting, Site
+from stagewise.engine.heartbeats import SILENCE_SECONDS
+from stagewise.engine.ledgers.ledger import Ledger, Sheet
+from stagewise_worker.protocol.journal import Cause
+from stagewise_worker.protocol.layout import digest, fleet_key, live_folder
+from stagewise_worker.stores.base import Store
+from stagewise_worker.values.secret import Vault
+
+Machine = dict[str, Any]
+EMPTY: Sheet = {"machines": {}, "placements": {}, "notes": {}}
+_KEEP_ENDED_SECONDS = 600
+
+
+def fleet_ledger(installation: str, kind: str, specification: str) -> str:
+    return fleet_key(installation, f"{kind}-{digest(specification, 16)}")
+
+
+def new_machine(name: str, room: Room, **facts: Any) -> Machine:
+    return {"name": name, "room": room, "created": time.time(), "up": False, "dismissed": False, **facts}
+
+
+def busy_machines(ledger: Sheet, apart_from: str | None = None) -> set[str]:
+    """Those that have an attempt, unless it is of the plan at that path."""
+    return {
+        placement["machine"]
+        for placement in ledger["placements"].values()
+        if placement["machine"] and not placement["attempt"].startswith(f"{apart_from}/")
+    }
+
+
+def ledgers(store: Store, installation: str, kind: str) -> Iterator[tuple[str, Sheet]]:
+    """All fleets of one kind of back end, by key."""
+    folder = fleet_key(installation, "")
+    for entry in store.entries(folder):
+        if entry.key.startswith(f"{folder}{kind}-") and (ledger := store.find_intact_json(entry.key)):
+            yield entry.key, ledger
+
+
+def last_heard(store: Store, installation: str) -> dict[str, float]:
+    """When each worker last showed life, by its process id."""
+    heard: dict[str, float] = {}
+    for entry in store.entries(live_folder(installation)):
+        process = entry.key.rpartition("/")[2].rpartition(".")[0]
+        heard[process] = max(heard.get(process, 0), entry.updated)
+    return heard
+
+
+def why_abandoned(machine: Machine | None, heard: float | None, start_seconds: float) -> str | None:
+    """For a sweep, which follows no heartbeats: why a machine is of no more use, if that is so."""
+    if machine is None or machine["dismissed"]:
+        return "no stage wants it"
+    if heard is None and not machine["up"]:
+        return "its worker never started" if time.time() - machine["created"] > start_seconds else None
+    # A watcher, if there is one, knows better whether the store has been within reach.
+    return "its worker shows no sign of life" if time.time() - (heard or 0) > 2 * SILENCE_SECONDS else None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The platform's word on a machine.
+
+    One that is `ending` may still store a checkpoint. `broken` is gone without ever working, as its like would be too.
+    """
+
+    state: Literal["alive", "ending", "gone", "broken"]
+    detail: str = ""
+
+    @property
+    def is_over(self) -> bool:
+        return self.state in ("gone", "broken")
+
+
+class Provider(ABC):
+    """How a fleet gets machines. A machine is written to the ledger first, so any watcher can create it."""
+
+    @abstractmethod
+    def observe(self, ledger: Sheet) -> dict[str, Condition]:
+        """By machine id. A machine that it cannot judge is left out, and its heartbeat decides."""
+
+    @abstractmethod
+    def reserve(self, ledger: Sheet, demand: Sequence[Launch]) -> Sighting:
+        """Add machines for launches of one kind that have no room, as far as allowed. Says what they wait for."""
+
+    @abstractmethod
+    def converge(self, ledger: Sheet) -> None:
+        """Create the stored ledger's new machines, and end the dismissed ones. Repeating it is harmless."""
+
+    @property
+    def trouble(self) -> str:
+        """What keeps it from creating machines just now, for the log."""
+        return ""
+
+    def suits(self, machine: Machine, launch: Launch) -> bool:
+        """Whether the machine is of the right sort. Its room is judged elsewhere."""
+        return True
+
+    def hand_over(self, machine: str, attempt: str, vault: Vault) -> None:  # noqa: B027
+        """Give a machine an attempt's secrets, if the back end `takes_secrets`. Repeating it is harmless."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of connections and threads."""
+
+
+class Fleet(Driver):
+    def __init__(self, site: Site, key: str, provider: Provider) -> None:
+        self._heartbeats = site.heartbeats
+        self._provider = provider
+        self._ledger = Ledger(site.store, key, EMPTY)
+        self._last = self._ledger.read()
+
+    def sync(self, launches: Sequence[Launch]) -> dict[str, Sighting]:
+        conditions = self._provider.observe(self._last)
+        sightings: dict[str, Sighting] = {}
+
+        def change(ledger: Sheet) -> None:
+            broken = self._review_machines(ledger, conditions)
+            self._review_placements(ledger)
+            sightings.update((launch.id, seen) for launch in launches if (seen := _follow(ledger, launch)))
+            waiting = [launch for launch in launches if launch.id not in sightings]
+            sightings.update(self._place(ledger, waiting, broken))
+
+        ledger = self._ledger.update(change)
+        if ledger is None:
+            return {}
+        self._last = ledger
+        self._provider.converge(ledger)
+        for launch in launches:
+            machine = ledger["placements"].get(launch.id, {}).get("machine")
+            if launch.vault and machine and not (launch.started or launch.stopping):
+                self._provider.hand_over(machine, launch.id, launch.vault)
+        return sightings
+
+    def close(self) -> None:
+        self._provider.close()
+
+    def _review_machines(self, ledger: Sheet, conditions: Mapping[str, Condition]) -> str | None:
+        """Strike off the machines that are gone, and give the reason if one was broken."""
+        broken = None
+        for id, machine in list(ledger["machines"].items()):
+            news, condition = self._heartbeats.news(id), conditions.get(id)
+            machine["up"] |= news is not None
+            left = bool(news and news.get("left"))
+            silent = (machine["up"] or condition is None) and self._heartbeats.is_silent(id)
+            machine["dismissed"] |= left or silent or bool(condition and condition.state == "ending")
+            if condition and condition.is_over:
+                _vacate(ledger, id, condition.detail)
+                broken = condition.detail if condition.state == "broken" and not machine["up"] else broken
+            elif left or silent:
+                _vacate(
+                    ledger,
+                    id,
+                    "it shut down" if left else f"it showed no sign of life for {SILENCE_SECONDS} s",
+                )
+            if condition.is_over if condition else left or silent:
+                del ledger["machines"][id]
+        return broken
+
+    def _review_placements(self, ledger: Sheet) -> None:
+        for id, placement in list(ledger["placements"].items()):
+            if placement["machine"] and id in self._heartbeats.done:
+                fault = self._heartbeats.done[id]
+                _end(placement, Cause.FATAL if fault else Cause.LOST, fault or "its worker ended")
+            elif placement["ended"] and time.time() - placement["ended"]["at"] > _KEEP_ENDED_SECONDS:
+                del ledger["placements"][id]
+
+    def _place(self, ledger: Sheet, waiting: list[Launch], broken: str | None) -> dict[str, Sighting]:
+        if not waiting:
+            return {}
+        ready, booting = self._free_room(ledger)
+        sightings = {}
+        traits = {id: self._traits(id, ledger["machines"][id]) for id in (*ready, *booting)}
+        placed = place(waiting, ready, traits)
+        for launch in waiting:
+            if machine := placed.get(launch.id):
+                placement = {"attempt": str(launch.attempt), "machine": machine, "needs": needs_of(launch)}
+                ledger["placements"][launch.id] = {**placement, "stop": False, "ended": None}
+                ledger["machines"][machine]["plan"] = launch.attempt.folder.path
+                sightings[launch.id] = Sighting(
+                    "running", f"{ledger['machines'][machine]['name']} to pick it up"
+                )
+            elif awaits_warm(launch, traits):
+                sightings[launch.id] = Sighting("queued", "room on a machine that holds its data")
+        waiting = [launch for launch in waiting if launch.id not in sightings]
+        if broken:
+            return sightings | {launch.id: Sighting("ended", broken, Cause.FATAL) for launch in waiting}
+        return sightings | self._await_machines(ledger, waiting, booting, traits)
+
+    def _await_machines(
+        self, ledger: Sheet, waiting: list[Launch], booting: dict[str, Room], traits: dict[str, Traits]
+    ) -> dict[str, Sighting]:
+        sightings, trouble = {}, self._provider.trouble and f". {self._provider.trouble}"
+        # Nothing is placed on a machine until it is up: it may never be, and another may fall free first.
+        awaited = place(waiting, booting, traits)
+        for id, machine in awaited.items():
+            name, note = ledger["machines"][machine]["name"], ledger["machines"][machine].get("note", "")
+            sightings[id] = Sighting("starting", f"the machine {name} to start{note}{trouble}")
+        kinds: dict[object, list[Launch]] = defaultdict(list)
+        for launch in waiting:
+            if launch.id not in awaited:
+                kinds[kind_of(launch)].append(launch)
+        for demand in kinds.values():
+            sightings |= dict.fromkeys(
+                (launch.id for launch in demand), self._provider.reserve(ledger, demand)
+            )
+        return sightings
+
+    def _traits(self, id: str, machine: Machine) -> Traits:
+        held = (self._heartbeats.news(id) or {}).get("datasets", ())
+        suits = partial(self._provider.suits, machine)
+        return Traits(machine["name"], machine.get("labels") or {}, frozenset(held), suits)
+
+    def _free_room(self, ledger: Sheet) -> tuple[dict[str, Room], dict[str, Room]]:
+        held: dict[str, list[Room]] = defaultdict(list)
+        for placement in ledger["placements"].values():
+            held[placement["machine"]].append(placement["needs"])
+        ready: dict[str, Room] = {}
+        booting: dict[str, Room] = {}
+        for id, machine in ledger["machines"].items():
+            news = self._heartbeats.news(id)
+            if not (machine["dismissed"] or (news or {}).get("leaving")):
+                # One that was up may have ended, and been forgotten, while no watcher ran.
+                (ready if news else booting)[id] = less(machine["room"], held[id])
+        return ready, booting
+
+
+def _follow(ledger: Sheet, launch: Launch) -> Sighting | None:
+    """How a launch stands, or None if it needs a place."""
+    placement = ledger["placements"].get(launch.id)
+    if placement is None:
+        return Sighting("ended", "its machine is gone") if launch.started or launch.stopping else None
+    if placement["ended"]:
+        if launch.stopping:
+            del ledger["placements"][launch.id]
+        return Sighting("ended", placement["ended"]["detail"], placement["ended"]["cause"])
+    placement["stop"] |= launch.stopping
+    return Sighting("running", f"{ledger['machines'][placement['machine']]['name']} to pick it up")
+
+
+def _vacate(ledger: Sheet, machine: str, detail: str) -> None:
+    for placement in ledger["placements"].values():
+        if placement["machine"] == machine:
+            _end(placement, Cause.LOST, detail)
+
+
+def _end(placement: dict[str, Any], cause: str, detail: str) -> None:
+    """It is kept, so that whichever watcher follows the attempt learns why."""
+    placement.update(machine=None, ended={"cause": cause, "detail": detail, "at": time.time()})

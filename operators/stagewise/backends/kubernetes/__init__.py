@@ -1,0 +1,1 @@
+"""`Kubernetes` and `GKE`: a pod for each attempt."""

@@ -1,0 +1,1 @@
+"""Builds a pod. It does no I/O."""

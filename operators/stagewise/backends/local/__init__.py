@@ -1,0 +1,1 @@
+"""`Local`: machines that are processes on the triggerer's host."""

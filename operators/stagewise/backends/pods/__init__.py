@@ -1,1 +1,0 @@
-"""How `Kubernetes` and `GKE` run pods."""

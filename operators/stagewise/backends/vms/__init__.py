@@ -1,1 +1,0 @@
-"""How `ComputeEngine` gets VMs."""

@@ -1,0 +1,1 @@
+"""What the watchers of a stage or of a capacity share."""

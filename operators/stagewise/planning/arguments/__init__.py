@@ -1,0 +1,1 @@
+"""Turns a stage's inputs into each call's stored arguments."""

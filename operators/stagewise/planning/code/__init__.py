@@ -1,0 +1,1 @@
+"""Finds and packs the code that a stage needs on a machine."""

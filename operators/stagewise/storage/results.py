@@ -1,0 +1,76 @@
+"""`Results`, as a notebook or an Airflow task opens them."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.common.errors import StoreError
+from stagewise_worker.protocol.documents import Plan, removal_error
+from stagewise_worker.protocol.layout import FORMAT, PlanFolder, runs_folder, stage_path
+from stagewise_worker.stores.base import Store
+from stagewise_worker.values import results
+
+
+class Results(results.Results):
+    """A stage's values in the order of its calls. Each is read from the store when it is asked for."""
+
+    # A function that names this class, in an annotation say, then finds the stand-in on a machine.
+    __module__ = "stagewise"
+
+    @classmethod
+    def open(
+        cls,
+        store: str | os.PathLike[str],
+        dag_id: str,
+        run_id: str,
+        stage: str,
+        *,
+        installation: str | None = None,
+    ) -> Results:
+        """The latest results that `collect` published for a stage of a run."""
+        opened = StoreAddress(os.fspath(store)).open()
+        what = f"the stage {stage!r} of {dag_id!r}, run {run_id!r}"
+        homes = [runs_folder(installation)] if installation else _subfolders(opened, runs_folder())
+        stages = [home + stage_path(dag_id, run_id, stage) for home in homes]
+        latest = [PlanFolder(plans[-1][:-1]) for path in stages if (plans := _subfolders(opened, path))]
+        if not latest:
+            _refuse_later_formats(opened)
+            raise StoreError(f"{opened.url} holds nothing of {what}. Check the store and the three names.")
+        if len(latest) > 1:
+            names = ", ".join(repr(Plan.load(opened, folder.plan).installation) for folder in latest)
+            raise StoreError(
+                f"Several installations have run {what}. Choose one with installation=: {names}."
+            )
+        manifests = [entry.key for entry in opened.entries(latest[0].manifests) if "." not in entry.key[-12:]]
+        if not manifests and opened.stat(latest[0].removed):
+            raise removal_error(opened, latest[0])
+        if not manifests:
+            raise StoreError(f"There are no results of {what}: it is still running, or it failed.")
+        return cls(results.StoredOutcomes(opened, max(manifests)))
+
+
+def _refuse_later_formats(store: Store) -> None:
+    formats = [int(name[1:]) for name in store.folders("") if re.fullmatch("v[0-9]+", name)]
+    if max(formats, default=0) > FORMAT:
+        raise StoreError(
+            f"{store.url} holds runs in store format {max(formats)}, and this stagewise reads up to {FORMAT}. "
+            "Upgrade airflow-provider-stagewise here."
+        )
+
+
+def _subfolders(store: Store, prefix: str) -> list[str]:
+    return [f"{prefix}{name}/" for name in store.folders(prefix)]
+
+
+def make_handle(address: StoreAddress, manifest: str) -> dict[str, Any]:
+    """All that XCom holds of a stage's results."""
+    return {"store": address.to_json(), "manifest": manifest}
+
+
+def open_manifest(address: StoreAddress, manifest: str) -> Any:
+    """`Results`, or the value itself if the stage was a single call."""
+    outcomes = results.StoredOutcomes(address.reopen(), manifest)
+    return outcomes.value(0) if outcomes.manifest.shape == "value" else Results(outcomes)

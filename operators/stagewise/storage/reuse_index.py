@@ -1,0 +1,69 @@
+"""The index of outcomes that later runs may reuse.
+
+Calls with the same code, environment, `env` and shared arguments form a group. `collect` adds packs to the group's
+folder, each holding newly computed outcomes by the keys of their calls' own arguments, with their evidence: the
+versions of files outside the store that those calls read or published.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from stagewise.engine.tasks.state import Evidence
+from stagewise_worker.data.versions import version_now
+from stagewise_worker.protocol.documents import INDEX, Job, Outcome
+from stagewise_worker.protocol.layout import PlanFolder, digest, reuse_folder
+from stagewise_worker.stores.base import Store, to_json
+
+_READERS = 16
+
+
+@dataclass
+class Found:
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    homes: set[str] = field(default_factory=set)
+    """The plans that they live in."""
+    published: list[tuple[int, str, str]] = field(default_factory=list)
+    """The call, URL and checksum of each file that they have published."""
+
+
+def group_folder(installation: str, job: Job, shared_key: str) -> str:
+    identity = [job.fingerprint, job.reuse, job.environment, sorted(job.env.items()), shared_key]
+    return f"{reuse_folder(installation)}{digest(to_json(identity), 32)}/"
+
+
+def plan_id_of(pack_key: str) -> str:
+    return pack_key.rpartition("/")[2].partition("-")[0]
+
+
+def look_up(store: Store, group: str, wanted: Mapping[str, int], offered: Mapping[str, str]) -> Found:
+    """`wanted` are the calls by their keys. Each gets its newest outcome whose evidence still holds."""
+    found = Found()
+    versions: dict[str, str | None] = {}
+    for entry in sorted(store.entries(group), key=lambda entry: entry.updated, reverse=True):
+        if len(found.outcomes) == len(wanted):
+            break
+        pack = store.find_intact_json(entry.key)
+        if pack is None or not pack["asked"].items() <= offered.items():
+            continue
+        keys = [key for key in pack["outcomes"] if key in wanted and wanted[key] not in found.outcomes]
+        if not keys or any(store.stat(PlanFolder(path).removed) for path in pack["homes"]):
+            continue
+        evidence: dict[str, Evidence] = {key: pack["evidence"].get(key, {}) for key in keys}
+        unseen = list({url for each in evidence.values() for url in each} - {INDEX, *versions})
+        with ThreadPoolExecutor(_READERS) as pool:
+            versions.update(
+                zip(unseen, pool.map(lambda url: version_now(url, store.open_other), unseen), strict=True)
+            )
+        for key in keys:
+            versions[INDEX], call = str(wanted[key]), wanted[key]
+            if all(version and version == versions[url] for url, (version, _) in evidence[key].items()):
+                found.outcomes[call] = pack["outcomes"][key]
+                found.published += [
+                    (call, url, checksum) for url, (_, checksum) in evidence[key].items() if checksum
+                ]
+        if any(wanted[key] in found.outcomes for key in keys):
+            found.homes.update(pack["homes"])
+    return found

@@ -1,0 +1,1 @@
+"""`airflow stagewise replay`."""

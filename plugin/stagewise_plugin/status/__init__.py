@@ -1,0 +1,1 @@
+"""What the Stages tab and `airflow stagewise status` show."""

@@ -1,0 +1,1 @@
+from tests.support.dag_files import dag_file, rig, write  # noqa: F401

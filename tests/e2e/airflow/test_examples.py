@@ -1,0 +1,45 @@
+import runpy
+
+import pytest
+
+from devtools.deploy import EXAMPLES
+from tests.unit.test_project import ROOT, samples
+
+
+def test_the_model_sweep_finds_the_best_model_while_machines_are_killed(airflow, deploy):
+    deploy("model_sweep.py")
+    run = airflow.api.trigger("model_sweep", {"preempt_every": 7, "steps": [1, 1.4]})
+    run.wait()
+    best = run.xcom("report")
+    assert best["coarse"] == {"C": 10, "gamma": 0.001, "accuracy": pytest.approx(0.97607, abs=5e-6)}
+    assert best["fine"]["accuracy"] >= best["coarse"]["accuracy"]
+    assert run.task("coarse.run", 6)["rendered_map_index"] == "config={'C': 10, 'gamma': 0.0001}"
+    resumed = [line[:6] for line in run.log("coarse.run", 6) if line.startswith("fold")]
+    assert resumed == ["fold 2", "fold 3"]
+
+
+@pytest.mark.production
+def test_the_elastic_map_agrees_with_a_plain_computation(airflow, deploy):
+    deploy("elastic_map.py")
+    run = airflow.api.trigger("elastic_map", {"sample_files": 3, "steps": 1000})
+    example = runpy.run_path(str(EXAMPLES / "elastic_map.py"))
+
+    def best(dampings):
+        return [min(dampings, key=lambda d: example["unrest"](1 + n / 4, d, 1000)) for n in (1, 2, 3)]
+
+    expected = best(example["narrower"].function(best([0.5, 1, 2, 4, 8])))
+    run.wait()
+    assert run.xcom("report") == expected
+    assert len(set(expected)) > 1
+
+
+@pytest.mark.production
+def test_the_readme_and_the_tutorial_run(airflow, deploy):
+    for name, page in (("primes", "README.md"), ("pi", "docs/tutorial.md")):
+        deploy(f"{name}.py", text="\n".join(samples(ROOT / page)[:2]))
+    primes, pi = airflow.api.trigger("primes"), airflow.api.trigger("pi")
+    primes.wait()
+    pi.wait()
+    assert primes.xcom("report") == [4, 168, 9592]
+    assert pi.xcom("report") == pytest.approx(3.14, abs=0.01)
+    assert pi.task("estimate.run", 2)["try_number"] >= 2

@@ -1,0 +1,108 @@
+"""Runs three stages through seeded faults on a real Airflow, and checks the guarantees: `make chaos`.
+
+Seeds are dealt to the back ends in turn, and a round of them shares the Airflow and its deaths. A seed fixes
+which faults strike after how many calls; timing decides the rest. Pods need the CLUSTER_* variables.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from devtools.airflow import LocalAirflow
+from devtools.deploy import Deployer
+from devtools.fixtures import QUICK_RECOVERY
+from devtools.postgres import local_postgres
+from tests.e2e.chaos.faults import TRIGGERERS
+from tests.e2e.chaos.sites import LocalSite, PodSite, VmSite
+from tests.e2e.chaos.trial import INSTALLATION, Trial
+from tests.support.cluster import Lab, has_cluster
+from tests.support.google_project import Project
+
+HERE = Path(__file__).parent
+ENV = {
+    **QUICK_RECOVERY,
+    "AIRFLOW__SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD": "15",
+    "AIRFLOW__SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": "60",
+    "AIRFLOW__STAGEWISE__INSTALLATION": INSTALLATION,
+}
+
+
+def parse():
+    parser = argparse.ArgumentParser("make chaos ARGS=", description=__doc__)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(1, 13), help="1 to 12 by default")
+    parser.add_argument(
+        "--on", nargs="+", choices=["local", "vms", "pods"], help="all that can run by default"
+    )
+    parser.add_argument(
+        "--short", action="store_true", help="7 tasks a stage rather than 40, and fewer faults"
+    )
+    parser.add_argument("--sabotage", action="store_true", help="break guarantees, so that the check fails")
+    options = parser.parse_args()
+    options.on = options.on or ["local", "vms", *["pods"] * has_cluster()]
+    if "pods" in options.on and not has_cluster():
+        parser.error("Pods need the CLUSTER_* variables: see docs/kubernetes.md.")
+    return options
+
+
+def outcome(trial):
+    try:
+        return trial.see_through()
+    except Exception:
+        return [traceback.format_exc()]
+
+
+def play(options, home):
+    """The broken guarantees, by trial."""
+    with ExitStack() as stack:
+        project = stack.enter_context(Project())
+        env = {**ENV, **project.cloud.airflow_env()}
+        if "pods" in options.on:
+            lab = stack.enter_context(Lab())
+            lab.cloud = project.cloud
+            env |= lab.airflow_env()
+        # As with Workload Identity. Learning that there is no such connection then takes Airflow's API.
+        del env["AIRFLOW_CONN_GOOGLE_CLOUD_DEFAULT"]
+        if options.sabotage:
+            (home / "plugins").mkdir()
+            shutil.copy(HERE / "sabotage.py", home / "plugins")
+        database = stack.enter_context(local_postgres())
+        airflow = stack.enter_context(LocalAirflow(home, home / "dags", env, database=database))
+        airflow.start(*TRIGGERERS)
+        Deployer(airflow, [HERE / "dags"])("chaos.py", "work.py")
+        make = {
+            "local": lambda name: LocalSite(project, name, home / name, airflow),
+            "vms": lambda name: VmSite(project, name, home / name),
+            "pods": lambda name: PodSite(project, name, lab),
+        }
+        seeds, found = list(options.seeds), {}
+        while seeds:
+            dealt, seeds = list(zip(options.on, seeds, strict=False)), seeds[len(options.on) :]
+            sites = {seed: make[kind](f"{kind}-{seed}") for kind, seed in dealt}
+            trials = [Trial(airflow, site, seed, short=options.short) for seed, site in sites.items()]
+            with ThreadPoolExecutor(len(trials)) as pool:
+                for site, broken in zip(sites.values(), pool.map(outcome, trials), strict=True):
+                    found[site.name] = broken
+                    print(f"{site.name}: {len(broken)} violations", *broken[:10], sep="\n  ", flush=True)
+            for site in sites.values():
+                site.close()
+        return found
+
+
+def main():
+    options, home = parse(), Path(tempfile.mkdtemp(prefix="chaos-"))
+    print(f"Airflow's home is {home}. It is kept if a guarantee is broken.", flush=True)
+    found = play(options, home)
+    failed = [name for name, broken in found.items() if broken]
+    print(f"{len(found) - len(failed)} of {len(found)} runs kept every guarantee.", *failed)
+    if not failed:
+        shutil.rmtree(home)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

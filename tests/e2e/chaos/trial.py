@@ -1,0 +1,104 @@
+"""One seed on one back end: run the DAG, let the faults strike, and gather the evidence."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import groupby
+
+import httpx
+
+from devtools.api import ApiError
+from devtools.waiting import wait_for
+from stagewise import Results
+from stagewise.backends.fleet.driver import ledgers
+from stagewise_worker.protocol.layout import capacity_key, runs_folder, stage_path
+from tests.e2e.chaos.checker import Evidence, most_at_once, violations
+from tests.e2e.chaos.dags.work import BATCH, WORKERS
+from tests.e2e.chaos.diary import Diary
+from tests.e2e.chaos.faults import Faults
+
+INSTALLATION = "chaos"
+_STALL_SECONDS = 420
+
+
+class Trial:
+    def __init__(self, airflow, site, seed, *, short):
+        self._airflow, self._site, self._seed, self._short = airflow, site, seed, short
+        self._calls = BATCH * (7 if short else 40)
+        site.folder.mkdir()
+        self._diary = Diary(site.folder / "diary")
+        self._began = time.time()
+        airflow.api.set_connection(site.name, "stagewise", site.backend.to_json())
+        conf = {"connection": site.name, "folder": str(site.folder), "calls": self._calls}
+        self._run = airflow.api.trigger("chaos", conf, run_id=site.name)
+        self._faults = Faults(airflow, site, self._run, self._diary, self._say)
+
+    def see_through(self):
+        """The guarantees that were broken."""
+        due = self._faults.schedule(self._seed, len(WORKERS) * self._calls, short=self._short)
+        with ThreadPoolExecutor(len(due)) as pool:
+            struck = []
+            for calls, fault in due:
+                self._follow(lambda calls=calls: self._diary.calls_begun() >= calls)
+                if self._state() == "failed":
+                    self._faults.run_failed = True
+                    return [f"the run failed:\n{self._run.describe()}"]
+                struck.append(pool.submit(fault))
+            for fault in struck:
+                fault.result()
+        (self._site.folder / "calm").touch()
+        self._follow(lambda: False)
+        if self._state() != "success":
+            return [f"the run did not succeed:\n{self._run.describe()}"]
+        evidence = self._evidence()
+        self._say(
+            f"{len(WORKERS) * self._calls:,} calls ran {len(evidence.executions):,} times through {len(due)} faults, "
+            f"at most {most_at_once(evidence)} at once; {len(evidence.given_up)} were given up while cut off"
+        )
+        return violations(evidence) + self._faults.misses()
+
+    def _say(self, text):
+        print(f"{time.time() - self._began:4.0f} s  {self._site.name}: {text}\n", end="", flush=True)
+
+    def _state(self):
+        def answer():
+            with suppress(httpx.TransportError, ApiError):
+                return self._run.state()
+            return None
+
+        return wait_for(answer, "the API server", 300, interval=1)
+
+    def _follow(self, reached):
+        """Until `reached()`, or the run's end. It may take long, as long as calls keep beginning."""
+        while not reached() and self._state() not in ("success", "failed"):
+            last = max((each.began for each in self._diary.executions()), default=self._began)
+            if time.time() - last > _STALL_SECONDS:
+                raise TimeoutError(f"No call has begun for {_STALL_SECONDS} s.\n{self._run.describe()}")
+            with suppress(TimeoutError):
+                wait_for(reached, "more calls", 2)
+
+    def _evidence(self):
+        store = self._site.backend.store_address().open()
+        results = {
+            stage: list(Results.open(store.url, "chaos", self._run.run_id, stage)) for stage in WORKERS
+        }
+        with suppress(TimeoutError):
+            wait_for(lambda: not self._leftovers(store), "everything to go", 90, interval=1)
+        evidence = Evidence(self._calls, self._diary.executions(), results, leftovers=self._leftovers(store))
+        for stage in WORKERS:
+            folder = runs_folder(INSTALLATION) + stage_path("chaos", self._run.run_id, stage)
+            records = sorted((e for e in store.entries(folder) if "/journal/" in e.key), key=lambda e: e.key)
+            for journal, entries in groupby(records, lambda entry: entry.key.rpartition("/")[0]):
+                task, faults = int(journal.rpartition("/")[2]), self._faults
+                read = [
+                    (self._site.project.cloud.storage.get(self._site.name, e.key), e.updated) for e in entries
+                ]
+                evidence.read_journal(stage, task, read, (stage, task) in faults.cleared, faults.cut_off)
+        return evidence
+
+    def _leftovers(self, store):
+        slots = store.get_json(capacity_key("chaos"))["slots"]
+        fleets = [ledger for _, ledger in ledgers(store, INSTALLATION, self._site.backend.kind)]
+        placed = [id for fleet in fleets for id, place in fleet["placements"].items() if place["machine"]]
+        held = [*(f"the slot {id}" for id in slots), *(f"the placement {id}" for id in placed)]
+        return [*self._site.leftovers(), *held]

@@ -1,0 +1,227 @@
+"""One run is followed from its start to green, so these tests depend on their order."""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from urllib.parse import quote, unquote
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tests.e2e.ui.browsing import Visitor
+
+MARKUP = '<img src=x onerror="top.hacked=1"><b>bold</b>'
+PASSWORD = "correct-horse-battery"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = tmp_path_factory.mktemp("calls")
+    (made / "corpus").write_text("words " * 100_000)
+    (made / "password").write_text(PASSWORD)
+    return made
+
+
+@pytest.fixture(scope="module")
+def run(airflow, folder):
+    airflow.api.set_connection("warehouse", "generic", password=PASSWORD)
+    conf = {"folder": str(folder), "label": MARKUP}
+    return airflow.api.trigger("tab_demo", conf, run_id="manual__2026-01-01T00:00:00+00:00")
+
+
+@pytest.fixture(scope="module")
+def small_run(airflow, tmp_path_factory):
+    store = tmp_path_factory.mktemp("small") / "store"
+    airflow.api.set_connection("own_store", "stagewise", {"backend": "local", "store": str(store)})
+    return airflow.api.trigger("own_store"), store
+
+
+def counts(card):
+    return card.locator(".legend li")
+
+
+def legend(done, failed=0, running=0, waiting=0):
+    return [f"{done} done", "0 reused", f"{failed} failed", f"{running} running", f"{waiting} waiting"]
+
+
+def test_live_figures_agree_with_what_the_calls_did(run, small_run, admin, folder):
+    admin.open_tab(run)
+    fit = admin.stage("fit")
+    expect(admin.stage("score")).to_contain_text("Not started")
+    expect(counts(fit)).to_have_text(legend(19, failed=3, running=1, waiting=1), timeout=150_000)
+
+    began = [path.name.split("-")[1:3] for path in folder.glob("began-*")]
+    assert len({index for index, _ in began}) == 19 + 3 + 1
+    repeats = sum(attempt != "1" for _, attempt in began)
+    lost = int(admin.figure("fit", "Preemptions").inner_text())
+    assert 1 <= repeats <= lost <= 2, "a machine takes both of its tasks with it"
+    expect(admin.tab.locator(".timeline .cross")).to_have_count(lost)
+    expect(admin.figure("fit", "Workers")).to_have_text("1 of 6")
+    expect(admin.figure("fit", "Time left")).to_contain_text("≈")
+    expect(admin.figure("fit", "Cache hits")).to_have_text(re.compile(r"\d+ of 2\d"))
+    expect(admin.figure("fit", "Cost")).to_have_text(re.compile(r"≈ \d\.\d\d"))
+    expect(fit.locator(".gauge").last).to_have_text(re.compile(r"(\d\d|1\d\d) MiB of 256 MiB"))
+    expect(fit.locator(".slowest")).to_contain_text("call 10")
+    admin.screenshot("live")
+
+
+def test_failures_are_text_with_secrets_masked_and_open_by_keyboard(admin):
+    causes = admin.stage("fit").locator("details")
+    expect(causes).to_have_count(2)
+    causes.first.locator("summary").press("Enter")
+    expect(causes.first.locator("summary")).to_have_text(f"2 ×ValueError: The loss diverged for {MARKUP}")
+    expect(causes.first.locator("li code").first).to_contain_text(MARKUP)
+    expect(causes.last).to_contain_text("refused the login ***")
+    with admin.page.expect_response(re.compile("/report")) as refresh:
+        pass
+    assert PASSWORD not in refresh.value.text()
+    expect(causes.first.locator("pre")).to_be_visible()
+    expect(causes.first.locator("summary")).to_be_focused()
+    assert admin.tab.locator("img").count() == 0
+    assert admin.page.evaluate("window.hacked") is None
+
+
+def test_the_tab_follows_airflows_theme(admin):
+    for scheme in ("dark", "light"):
+        admin.page.emulate_media(color_scheme=scheme)
+        expect(admin.tab.locator("html")).to_have_css("color-scheme", scheme)
+        admin.screenshot(scheme)
+
+
+def test_status_watches_and_replay_changes_nothing(airflow, run, folder):
+    command = [
+        sys.executable,
+        "-m",
+        "airflow",
+        "stagewise",
+        "status",
+        "tab_demo",
+        "--watch",
+        "--output",
+        "json",
+    ]
+    with subprocess.Popen(command, env=airflow.env, cwd=folder, stdout=subprocess.PIPE) as watch:
+        first = json.loads(watch.stdout.readline())
+        (folder / "go").touch()
+        last = json.loads(watch.stdout.readlines()[-1])
+    assert (first["state"], first["stages"][0]["report"]["calls"]["done"]) == ("running", 19)
+    assert (last["state"], last["stages"][0]["report"]["calls"]["done"]) == ("failed", 21)
+    assert PASSWORD not in json.dumps(last)
+
+    def stored():
+        return {
+            path: path.stat().st_mtime_ns
+            for path in (airflow.home / "stagewise/v1/runs").glob("*/tab-demo*/**/*")
+        }
+
+    before = stored()
+    replayed = airflow.cli("stagewise", "replay", "tab_demo", run.run_id, "fit", "7", check=False)
+    assert (replayed.returncode, "size=7" in replayed.stderr) == (1, True), replayed.stderr
+    assert f"ValueError: The loss diverged for {MARKUP}" in replayed.stderr
+    assert before
+    assert stored() == before
+
+
+def test_tasks_link_to_the_tab_and_failures_to_their_logs(run, admin):
+    for task, index in [("fit.plan", -1), ("fit.run", 1), ("fit.collect", -1)]:
+        path = f"dags/tab_demo/dagRuns/{quote(run.run_id)}/taskInstances/{task}/links"
+        links = run.api.request("GET", path, map_index=index)["extra_links"]
+        assert unquote(links.pop("Stages")) == unquote(admin.page.url)
+        assert links == ({"Cloud console": None} if task == "fit.run" else {})
+    admin.tab.get_by_role("link", name="Log of task 1").first.click()
+    expect(admin.page).to_have_url(re.compile(r"/tasks/fit\.run/mapped/1"))
+    expect(admin.page.get_by_text("The loss diverged").first).to_be_attached()
+    admin.page.go_back()
+
+
+def test_every_route_refuses_strangers_and_a_viewer_cannot_rerun(airflow, browser, run):
+    def statuses(user, dag_id="tab_demo"):
+        headers = {"Authorization": f"Bearer {airflow.login(user).token}"} if user else {}
+        paths = ["", f"report?run_id={quote(run.run_id)}"]
+        base = f"{airflow.url}/stagewise/{dag_id}/"
+        with httpx.Client(headers=headers, trust_env=False, timeout=60) as client:
+            return [client.get(base + path).status_code for path in paths]
+
+    assert statuses(None) == [401] * 2
+    assert statuses("outsider") == statuses("nologs") == [403] * 2
+    assert statuses("viewer") == [200] * 2
+    assert statuses("outsider", "no_stages") == statuses("outsider", "~") == [200, 404]
+    viewer = Visitor(browser, airflow, "viewer")
+    viewer.open_tab(run)
+    expect(viewer.tab.get_by_role("button", name="Rerun failed")).to_be_disabled()
+    viewer.page.close()
+
+
+def test_rerun_failed_clears_exactly_the_red_tasks_and_only_once(
+    airflow, browser, run, admin, folder, statsd
+):
+    def tries():
+        return {(task["task_id"], task["map_index"]): task["try_number"] for task in run.tasks()}
+
+    (folder / "mended").touch()
+    before, began = tries(), set(folder.glob("began-*"))
+    expect(admin.stage("fit").locator(".badge")).to_have_text("failed")
+    late = Visitor(browser, airflow, "admin")
+    late.open_tab(run)
+    late.tab.get_by_role("button", name="Rerun failed").press("Enter")
+    expect(late.tab.locator("dialog")).to_contain_text("fit.run2 tasks")
+    admin.tab.get_by_role("button", name="Rerun failed").press("Enter")
+    expect(admin.tab.get_by_label("Use the latest code")).to_be_checked()
+    expect(admin.tab.locator("dialog")).to_contain_text("fit.run2 tasks")
+    admin.screenshot("rerun")
+    with admin.page.expect_request(re.compile("clearTaskInstances")) as sent:
+        admin.page.keyboard.press("Enter")
+    assert sent.value.post_data_json["run_on_latest_version"] is True
+    expect(admin.tab.locator(".badge")).to_have_text(["success", "success"], timeout=150_000)
+    run.wait()
+    late.tab.locator("#rerun-confirm").click()
+    expect(late.tab.locator("dialog")).to_contain_text("nothing to rerun")
+    late.page.close()
+    assert run.state() == "success"
+
+    assert sorted(int(path.name.split("-")[1]) for path in set(folder.glob("began-*")) - began) == [6, 7, 14]
+    again = {
+        key for key, number in tries().items() if number != before.get(key) and not key[0].startswith("score")
+    }
+    assert again == {("fit.run", 1), ("fit.run", 3), ("fit.collect", -1)}
+    for stage in ("fit", "score"):
+        expect(counts(admin.stage(stage))).to_have_text(legend(24))
+    expect(admin.page.get_by_text("Success", exact=True).first).to_be_visible()
+    admin.screenshot("green")
+
+    lines = []
+    with suppress(BlockingIOError):
+        while True:
+            lines += statsd.recv(65536).decode().split()
+    done = [
+        int(found[1])
+        for line in lines
+        if (found := re.match(r"airflow\.stagewise\.calls\.done:(\d+)\|c", line))
+    ]
+    assert sorted(done) == [1, 3, 21, 24], "a second collect adds only what is new"
+    assert sum(line.startswith("airflow.stagewise.stage.duration:") for line in lines) == 4
+
+
+def test_runs_with_nothing_to_show_say_why(airflow, admin, small_run):
+    admin.open_tab(airflow.api.trigger("no_stages"))
+    expect(admin.tab.locator("main")).to_contain_text("This run has no stages")
+
+    run, store = small_run
+    run.wait()
+    airflow.cli("stagewise", "clean", "own_store", "--older-than", "1s")
+    admin.open_tab(run)
+    expect(admin.stage("echo")).to_contain_text("data was removed")
+    store.rename(store.with_name("moved"))
+    store.symlink_to(store)
+    admin.page.reload()
+    expect(admin.stage("echo")).to_contain_text(f"The store {store} cannot be read from here")
+    admin.screenshot("unreachable")
+
+
+def test_the_page_stayed_below_the_base_path_and_raised_nothing(airflow, admin):
+    assert admin.requests
+    assert [url for url in admin.requests if not url.startswith(f"{airflow.url}/")] == []
+    assert [error for error in admin.errors if "/stagewise/" in error] == []

@@ -1,0 +1,22 @@
+from types import SimpleNamespace
+
+from stagewise.backends.compute_engine import faults
+from stagewise.backends.compute_engine.faults import Fault, Setbacks
+
+
+def test_pauses_grow_to_a_limit_and_differ_between_watchers(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(faults, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def pauses():
+        setbacks = Setbacks()
+        for _ in range(12):
+            began = clock.now
+            setbacks.add("zone", Fault("quota"))
+            while setbacks.barring("zone"):
+                clock.now += 1
+            yield clock.now - began
+
+    one, other = list(pauses()), list(pauses())
+    assert one != other
+    assert one[0] <= 10 < 150 <= one[-1] <= 300

@@ -1,0 +1,43 @@
+"""A cluster's API and its watches in memory, for what a real cluster cannot easily be made to do."""
+
+from types import SimpleNamespace
+
+from stagewise.backends.kubernetes import driver
+from stagewise.backends.kubernetes.cluster.facts import Cluster, NodePool
+
+NO_ROOM = {"type": "PodScheduled", "message": "0/1 nodes are available: 1 Insufficient cpu."}
+
+
+class StandInApi:
+    """It schedules nothing. Every pod gets an event with the reason `event`."""
+
+    cluster = Cluster("default", {"cheap": NodePool(spot=True), "system": NodePool()})
+
+    def __init__(self, event=""):
+        self.event, self.created, self.pods, self.gone = event, [], {}, {}
+
+    def install(self, monkeypatch):
+        mirrors = {"pods": _mirror(self.pods.copy), "events": _mirror(self._events), "nodes": _mirror(dict)}
+        mirrors["pods"].last_seen = self.gone.get
+        watches = SimpleNamespace(api=self, close=lambda: None, **mirrors)
+        monkeypatch.setattr(driver, "Api", lambda connect: self)
+        monkeypatch.setattr(driver, "Watches", lambda *_: watches)
+
+    def call(self, method, path, pod):
+        pod["metadata"] |= {"uid": str(len(self.created)), "resourceVersion": "1"}
+        self.pods[pod["metadata"]["name"]] = pod | {"status": {"conditions": [NO_ROOM]}}
+        self.created.append(pod)
+        return pod
+
+    def delete_pod(self, name, grace, **preconditions):
+        if pod := self.pods.pop(name, None):
+            self.gone[name] = pod
+        return pod
+
+    def _events(self):
+        said = {"reason": self.event, "message": "no", "at": ""}
+        return {name: {"pod": pod["metadata"]["uid"], **said} for name, pod in self.pods.copy().items()}
+
+
+def _mirror(items):
+    return SimpleNamespace(current=True, items=items, last_seen=lambda name: None)

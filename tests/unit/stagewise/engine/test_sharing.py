@@ -1,0 +1,141 @@
+import pytest
+
+from stagewise.engine.ledgers.worker_target import write_target
+from stagewise.engine.tracker import Verdict
+from tests.support.world import World
+
+
+def end_calls(world, folder, count=1):
+    for pod in world.calls_running(folder)[:count]:
+        pod.step()
+    world.settle()
+
+
+def said(world, folder):
+    followed = [
+        f for instance in world.instances if instance.folder == folder for f in instance.triggers.values()
+    ]
+    return [event for following in followed for event in following.events if isinstance(event, str)]
+
+
+def test_a_newcomer_holds_half_once_four_calls_have_ended_and_then_gives_it_back(monkeypatch):
+    world = World(monkeypatch)
+    a = world.add_stage(200, 1, "a", capacity=8)
+    world.settle()
+    b = world.add_stage(20, 1, "b", capacity=8)
+    world.settle()
+    assert "Waiting for room in the capacity 'lab', which is held by a (dag.stage)." in said(world, b)
+    for ended in range(1, 5):
+        end_calls(world, a)
+        assert len(world.calls_running(b)) == ended
+    end_calls(world, a)
+    assert (len(world.calls_running(a)), len(world.calls_running(b))) == (4, 4)
+    while world.calls_running(b):
+        end_calls(world, b, 4)
+    assert len(world.calls_running(a)) == 8
+
+
+def test_long_batches_make_way_between_calls(monkeypatch):
+    world = World(monkeypatch)
+    a = world.add_stage(400, 100, "a", capacity=4)
+    world.settle()
+    b = world.add_stage(400, 100, "b", capacity=4)
+    world.settle()
+    for _ in range(3):
+        end_calls(world, None, 4)
+        assert (len(world.calls_running(a)), len(world.calls_running(b))) == (2, 2)
+
+
+@pytest.mark.parametrize("batch_size", [8, 100])
+def test_a_large_request_does_not_starve(monkeypatch, batch_size):
+    world = World(monkeypatch)
+    small = world.add_stage(400, batch_size, "a", capacity=4)
+    world.settle()
+    large = world.add_stage(1, 1, "b", capacity=4, cpu=4)
+    world.settle()
+    for _ in range(5):
+        end_calls(world, small)
+    assert len(world.calls_running(large)) == 1
+
+
+def test_retries_go_first_and_backfills_last(monkeypatch):
+    world = World(monkeypatch)
+    backfill = world.add_stage(3, 1, capacity=1, backfill=True)
+    world.settle()
+    scheduled = world.add_stage(3, 1, capacity=1)
+    world.settle()
+    end_calls(world, backfill)
+    world.calls_running(scheduled)[0].die()
+    world.settle()
+    end_calls(world, scheduled)
+    assert [pod.call for pod in world.calls_running(scheduled)] == [0]
+
+
+def test_the_newest_size_wins_and_a_call_that_no_longer_fits_fails(monkeypatch):
+    world = World(monkeypatch)
+    old = world.add_stage(2, 1, "a", capacity=4, cpu=4)
+    world.settle()
+    waiting = world.instances[1].triggers[0]
+    new = world.add_stage(9, 1, "b", capacity=2)
+    world.settle()
+    assert "more than the whole capacity" in next(e for e in waiting.events if isinstance(e, Verdict)).message
+    end_calls(world, old)
+    assert len(world.calls_running(new)) == 2
+
+
+def test_the_slots_of_a_run_that_vanished_are_freed_by_another(monkeypatch):
+    world = World(monkeypatch)
+    gone = world.add_stage(2, 1, "a", capacity=2)
+    world.settle()
+    world.restart(0)
+    world.instances.clear()
+    other = world.add_stage(2, 1, "b", capacity=2)
+    finishes, dies = world.calls_running(gone)
+    world.settle(50)
+    assert not world.calls_running(other)
+    finishes.step()
+    dies.die()
+    world.settle(80)
+    assert len(world.calls_running(other)) == 2
+
+
+def test_workers_follow_the_target_and_no_call_is_killed(monkeypatch):
+    world = World(monkeypatch)
+    stage = world.add_stage(400, 40, workers=8, elastic=True)
+    for target in (2, 8, 0, 3):
+        write_target(world.store, stage, target, final=False)
+        running = world.calls_running()
+        world.settle()
+        assert all(pod.call is not None for pod in running)
+        end_calls(world, stage, 8)
+        assert len(world.calls_running()) == target
+    write_target(world.store, stage, 0, final=True)
+    world.finish()
+    assert list(world.recorded.values()) == [1] * 400
+
+
+def test_a_stage_gives_up_and_a_clear_forgives_it(monkeypatch):
+    world = World(monkeypatch, bad=range(30))
+    world.add_stage(30, 1, workers=1, give_up_after=3)
+    for _ in range(2):
+        world.finish()
+        assert sum(world.recorded.values()) == 4
+        for instance in world.instances:
+            world.clear(instance)
+    world.bad.clear()
+    world.recorded.clear()
+    world.finish()
+    assert {instance.state for instance in world.instances} == {"success"}
+
+
+def test_a_silent_worker_is_given_up_and_cannot_add_an_outcome(monkeypatch):
+    world = World(monkeypatch)
+    world.add_stage(1, 1)
+    world.settle()
+    (zombie,) = world.calls_running()
+    monkeypatch.setattr(
+        world.store, "put", lambda key, data, put=world.store.put: zombie.name in key or put(key, data)
+    )
+    world.settle(70)
+    assert world.instances[0].try_number == 2
+    assert not zombie.journal.append(zombie.journal.stamp({"kind": "data", "outcomes": [[0, "late"]]}))

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import pytest
+
+from stagewise import Cached, File, Secret, current
+from stagewise_plugin.replay.call import replay_call
+from stagewise_worker.common.errors import ConfigError
+
+# A replay changes its process, as the function does.
+PROGRAM = """
+import sys
+from stagewise_plugin.replay import replay_call
+from stagewise_worker.layout import PlanFolder
+from stagewise_worker.stores import open_store
+url, path, index, debug = sys.argv[1:]
+sys.exit(not replay_call(open_store(url), PlanFolder(path), int(index), debug=bool(debug)))
+"""
+
+
+def replay(stage, index, keys=""):
+    command = [sys.executable, "-c", PROGRAM, stage.store.url, stage.folder.path, str(index), keys]
+    return subprocess.run(command, input=keys, capture_output=True, text=True, timeout=120)
+
+
+def test_a_call_gets_its_stored_arguments_and_changes_nothing(rig, tmp_path, monkeypatch):
+    def work(x, corpus, note, token, out):
+        import os
+
+        current().checkpoint(x)
+        current().keep(note, to=out)
+        return x, current().index, (corpus / "a").read_text(), note.read_text(), token, os.environ["MODE"]
+
+    monkeypatch.setenv("TOKEN", "very-secret" * 20)  # Longer than a preview.
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus" / "a").write_text("words")
+    (tmp_path / "note").write_text("hello")
+    data = {"corpus": Cached(tmp_path / "corpus"), "note": File(tmp_path / "note"), "token": Secret("TOKEN")}
+    stage = rig.plan(
+        work,
+        {"x": [10, 20, 30, 40]},
+        {**data, "out": str(tmp_path / "out")},
+        batch_size=2,
+        env={"MODE": "fast"},
+    )
+    before = set(stage.store.entries(""))
+    done = replay(stage, 3)
+    assert (done.returncode, done.stdout) == (0, "It returned (40, 3, 'words', 'hello', '***', 'fast')\n"), (
+        done.stderr
+    )
+    assert set(stage.store.entries("")) == before
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_debugger_opens_in_the_frame_that_raised(rig):
+    def work(x):
+        doubled = 2 * x
+        return doubled / 0
+
+    done = replay(rig.plan(work, {"x": [21]}), 0, "p doubled + 100\nquit\n")
+    assert (done.returncode, "(Pdb) 142" in done.stdout) == (1, True), done.stderr
+    assert "ZeroDivisionError" in done.stderr
+
+
+@pytest.mark.parametrize("index", [-1, 2])
+def test_a_call_that_does_not_exist_is_refused(rig, index):
+    stage = rig.plan(lambda x: x, {"x": [1, 2]})
+    with pytest.raises(ConfigError, match="has 2 calls"):
+        replay_call(stage.store, stage.folder, index)

@@ -1,0 +1,173 @@
+import bz2
+import datetime
+import gzip
+import io
+import lzma
+import pickle
+import tracemalloc
+import zipfile
+from collections import Counter, OrderedDict, defaultdict
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.data.splitting import pieces
+
+
+def zipped(*members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for number, data in enumerate(members):
+            archive.writestr(f"{number}.pkl", data)
+    return buffer.getvalue()
+
+
+PACKERS = [bytes, gzip.compress, bz2.compress, lzma.compress, zipped]
+
+
+@pytest.fixture
+def split(tmp_path):
+    def load(piece):
+        buffer = io.BytesIO()
+        piece.write(buffer)
+        assert b"stagewise" not in buffer.getvalue()
+        return pickle.loads(buffer.getvalue())
+
+    def split(data, parts):
+        (tmp_path / "input").write_bytes(data)
+        return [load(piece) for piece in pieces(tmp_path / "input", parts)]
+
+    return split
+
+
+@pytest.fixture(params=[10, 1000], ids=["whole", "in slices"])
+def texts(request):
+    return [f"{number:1100}" for number in range(request.param)]
+
+
+def thirds(count):
+    edges = [0, 4, 7, 10] if count == 10 else [0, 334, 667, 1000]
+    return [slice(*span) for span in pairwise(edges)]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_sequences(split, texts, kind):
+    assert split(pickle.dumps(kind(texts)), 3) == [kind(texts[span]) for span in thirds(len(texts))]
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict, Counter, lambda items: defaultdict(list, items)])
+def test_dicts_keep_their_kind_and_order(split, texts, kind):
+    items = [(text, -number) for number, text in enumerate(reversed(texts))]
+    got = split(pickle.dumps(kind(dict(items))), 3)
+    assert [list(piece.items()) for piece in got] == [items[span] for span in thirds(len(texts))]
+    assert {type(piece) for piece in got} == {type(kind({}))}
+    assert getattr(got[0], "default_factory", list) is list
+
+
+@pytest.mark.parametrize("change", [np.asarray, np.asfortranarray, lambda array: array.astype("M8[s]")])
+def test_arrays_split_by_rows(split, texts, change):
+    array = change(np.arange(len(texts) * 150).reshape(-1, 150))
+    for piece, span in zip(split(pickle.dumps(array), 3), thirds(len(texts)), strict=True):
+        np.testing.assert_array_equal(piece, array[span], strict=True)
+        assert piece.flags.writeable
+
+
+def test_frames_and_series_keep_their_index_and_types(split, texts):
+    index = pd.date_range("2026-01-01", periods=len(texts), tz="UTC", name="day")
+    frame = pd.DataFrame({"text": texts, "n": range(len(texts)), "x": 0.5}, index=index)
+    frame["kind"] = (frame.n // 100).astype("category")
+    for piece, span in zip(split(pickle.dumps(frame), 3), thirds(len(texts)), strict=True):
+        pd.testing.assert_frame_equal(piece, frame.iloc[span])
+    pd.testing.assert_series_equal(pd.concat(split(pickle.dumps(frame.text), 3)), frame.text)
+
+
+@pytest.mark.parametrize("pack", PACKERS)
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+def test_compressed_files_and_consecutive_pickles(split, pack, protocol):
+    records = [{"n": number, "twice": [[number]] * 2} for number in range(5)]
+    expected = [records[:3], records[3:]]
+    assert split(pack(pickle.dumps(records, protocol) + b"\n"), 2) == expected
+    assert split(pack(b"".join(pickle.dumps(record, protocol) for record in records)), 2) == expected
+
+
+def test_python_2(split):
+    # What Python 2.7 writes for ["caf\xe9", datetime.date(2020, 1, 2)].
+    data = (
+        b"\x80\x02]q\x00(U\x04caf\xe9q\x01cdatetime\ndate\nq\x02U\x04\x07\xe4\x01\x02q\x03\x85q\x04Rq\x05e."
+    )
+    value = ["café", datetime.date(2020, 1, 2)]
+    assert split(data, 1) == [value]
+    assert split(data * 2, 1) == [[value, value]]
+
+
+def test_more_parts_than_items(split):
+    assert split(pickle.dumps([1, 2]), 10**9) == [[1], [2]]
+    assert split(pickle.dumps(1) + pickle.dumps(2), 5) == [[1], [2]]
+    assert split(pickle.dumps([]), 5) == []
+
+
+@pytest.mark.parametrize("data", [pickle.dumps(list(range(6))), b"".join(map(pickle.dumps, range(6)))])
+def test_pieces_may_be_skipped_or_pickled_but_not_kept(tmp_path, data):
+    (tmp_path / "input").write_bytes(data)
+    each = pieces(tmp_path / "input", 3)
+    skipped, second = next(each), next(each)
+    assert pickle.loads(pickle.dumps(second)) == [2, 3]
+    with pytest.raises(RuntimeError, match="before the next"):
+        skipped.write(io.BytesIO())
+
+
+WHOLE = pickle.dumps(list(range(5000)))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        *((pack(WHOLE)[:-30], "truncated") for pack in PACKERS),
+        (b"", "empty"),
+        (WHOLE + WHOLE + WHOLE[:-1], "pickle 3 of the file.* truncated"),
+        (gzip.compress(WHOLE)[:-8] + bytes(8), "damaged"),
+        (b"\xffPNG", "not a pickle"),
+        (zipped(WHOLE, WHOLE), "holds 2 files"),
+        (b"cnot_installed\nModel\n.", "needs not_installed.Model.*in the image"),
+        (b"c__main__\nNoSuchModel\n.", "move it to a module"),
+        (pickle.dumps({1, 2}), "builtins.set, which cannot be split"),
+        (pickle.dumps("text"), "cannot be split"),
+        (pickle.dumps(np.array(1)), "cannot be split"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_fails_before_the_first_piece(tmp_path, data, message):
+    (tmp_path / "input").write_bytes(data)
+    with pytest.raises(ConfigError, match=message):
+        next(pieces(tmp_path / "input", 2))
+
+
+@pytest.mark.parametrize("parts", [0, 1.5, "2", True])
+def test_bad_parts(split, parts):
+    with pytest.raises(ConfigError, match="`parts`"):
+        split(WHOLE, parts)
+
+
+def test_a_piece_of_consecutive_pickles_is_never_in_memory(tmp_path):
+    (tmp_path / "input").write_bytes(pickle.dumps(bytes(100_000)) * 200)
+    tracemalloc.start()
+    try:
+        with (tmp_path / "piece").open("wb") as file:
+            for piece in pieces(tmp_path / "input", 1):
+                piece.write(file)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < (tmp_path / "piece").stat().st_size / 10
+
+
+@pytest.mark.parametrize("label", [int, str])
+def test_a_large_frame_keeps_an_index_of_objects(tmp_path, label):
+    index = pd.Index(map(label, range(200_000)), dtype=object)
+    frame = pd.DataFrame({"a": range(len(index))}, index)
+    frame.to_pickle(tmp_path / "frame")
+    first = pickle.loads(pickle.dumps(next(pieces(tmp_path / "frame", 2))))
+    pd.testing.assert_frame_equal(first, frame.iloc[:100_000])

@@ -1,0 +1,259 @@
+"""Sees one call through on a runner process, and answers what it asks on the way."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stagewise_worker.agent.call_data import CallData
+from stagewise_worker.agent.host import Host, patiently
+from stagewise_worker.agent.recorder import Recorder
+from stagewise_worker.agent.runner_process import RunnerDied, RunnerProcess
+from stagewise_worker.common import procfs
+from stagewise_worker.common.errors import ConfigError, StagewiseError
+from stagewise_worker.common.text import size_text
+from stagewise_worker.data.references import Cached, File
+from stagewise_worker.protocol.documents import ASKED, Outcome, Ref
+from stagewise_worker.protocol.layout import AttemptRef
+from stagewise_worker.values.blobs import BlobReader
+from stagewise_worker.values.pickling import StandIn
+from stagewise_worker.values.secret import Sealed, Secret, Vault, holds_any
+
+T = TypeVar("T")
+_WAKE_SECONDS = 0.2
+_PROGRESS_SECONDS = 10
+EXIT_SECONDS, _FAILED_EXIT_SECONDS = 300, 5
+
+
+class CallFailed(Exception):
+    def __init__(self, kind: str, error: str, traceback: str = "") -> None:
+        self.fields = {"kind": kind, "error": error, "traceback": traceback}
+
+
+class _HoldsSecret(Exception):
+    pass
+
+
+class Downloads:
+    """Stored pickles as a runner takes them: bytes, or a file that lasts while calls keep asking for it."""
+
+    def __init__(self, host: Host, folder: Path) -> None:
+        self._reader = BlobReader(host.store)
+        self._folder = folder
+        self._held: set[Path] = set()
+
+    def fetch(self, ref: Ref) -> bytes | Path:
+        return patiently(lambda: self._reader.small(ref) or self._file(ref))
+
+    def keep_only(self, refs: dict[str, Ref]) -> None:
+        if self._held:
+            for path in self._held - {
+                self._folder / ref[3] for ref in refs.values() if isinstance(ref, list)
+            }:
+                path.unlink()
+                self._held.remove(path)
+
+    def _file(self, ref: Ref) -> Path:
+        path = self._folder / ref[3]
+        if path not in self._held:
+            self._folder.mkdir(exist_ok=True)
+            with self._reader.open(ref) as source, path.open("wb") as file:
+                shutil.copyfileobj(source, file, 1 << 20)
+            self._held.add(path)
+        return path
+
+
+@dataclass
+class Call:
+    host: Host
+    recorder: Recorder
+    downloads: Downloads
+    call_data: CallData
+    runner: RunnerProcess
+    attempt: AttemptRef
+    vault: Vault
+    index: int
+    checkpoint: Ref | None
+    timeout: float | None
+    memory: int | None
+    arguments: str = ""
+    """A preview, known once the runner has unpickled them."""
+    began: float = field(default_factory=time.time)
+    cpu: float = 0
+    peak: int = 0
+    _parts: list[Ref] = field(default_factory=list)
+    _names: list[str] = field(default_factory=list)
+    _clock: float = field(default_factory=time.monotonic)
+    _weighed: float = field(default_factory=time.monotonic)
+    _progressed: float = 0
+
+    def run(self, number: int, refs: dict[str, Ref], mapped: bool, tick: Callable[[], None]) -> Outcome:
+        """The call's outcome, or `CallFailed`. `tick` is called often, and may raise to end the call."""
+        self.downloads.keep_only(refs)
+        pickles, folder = {name: self.downloads.fetch(ref) for name, ref in refs.items()}, self.attempt.folder
+        downloader = folder.run, f"{folder.stage}/{self.index}", self.attempt.id
+        self.runner.send((self.index, number, downloader, pickles, mapped))
+        self._clock = time.monotonic()
+        while True:
+            kind, *fields = self._receive() or ("",)
+            if kind in ("value", "error", "fatal"):
+                if asked := [name for name in self._names if name not in refs]:
+                    self.recorder.count(**{ASKED + name: 1 for name in asked})
+                return self._conclude(tick, kind, *fields)
+            if kind:
+                getattr(self, f"_on_{kind}")(*fields)
+            self._enforce_limits()
+            tick()
+
+    def _receive(self) -> tuple[Any, ...] | None:
+        try:
+            return self.runner.receive(_WAKE_SECONDS, self.recorder.log.write)
+        except RunnerDied as death:
+            self.runner.close()
+            if death.out_of_memory:
+                raise self._out_of_memory() from None
+            raise CallFailed("crash", f"The call's process {_ending(death.status)}.") from None
+
+    def _conclude(
+        self, tick: Callable[[], None], kind: str, payload: Any, cpu: float, peak: int, must_end: bool
+    ) -> Outcome:
+        self.cpu, self.peak = cpu, peak
+        # Its file lies in the runner's folder, which goes when that ends.
+        stored = (
+            self._answer_of(lambda: self._store(payload, "result")) if kind == "value" and payload else None
+        )
+        if must_end and not self._let_end(tick, failed=kind != "value") and kind == "value":
+            raise CallFailed(
+                "timeout",
+                "The function returned, but a thread, process or exit handler of its own did not end. "
+                "Wait for it in the function, or make it a daemon.",
+            )
+        if isinstance(stored, StagewiseError):
+            raise CallFailed("error", str(stored))
+        if kind == "value":
+            if fault := self.call_data.conclude():
+                raise CallFailed("error", fault)
+            return stored or {"parts": self._parts}
+        if kind == "error":
+            raise CallFailed(**payload)
+        self.recorder.log.say(payload["traceback"])
+        raise ConfigError(payload["error"])
+
+    def _let_end(self, tick: Callable[[], None], *, failed: bool) -> bool:
+        if failed:
+            return self.runner.end(_FAILED_EXIT_SECONDS, self.recorder.log.write, tick)
+        self.recorder.log.say(
+            f"[stagewise] Call {self.index} has returned. Waiting for what it left running."
+        )
+        left = self.timeout - (time.monotonic() - self._clock) if self.timeout else EXIT_SECONDS
+        return self.runner.end(left, self.recorder.log.write, tick)
+
+    def _store(self, data: bytes | Path, role: str, *, alone: bool = False) -> Ref:
+        if self.runner.secrets and holds_any(data, self.runner.secrets):
+            raise _HoldsSecret(
+                f"The {role} holds a secret, which must not be written to the store. Leave it out, and give it "
+                "to each stage that needs it. If it only has a name such as `token` or `password`, rename it."
+            )
+        return self.recorder.blobs.add(data, alone=alone)
+
+    def _enforce_limits(self) -> None:
+        now = time.monotonic()
+        # Importing and unpickling come before `begin`. They get a clock of their own, and a kinder one.
+        if self.timeout and now - self._clock > (self.timeout if self.arguments else max(self.timeout, 600)):
+            self._stop_runner()
+            raise CallFailed(
+                "timeout", f"The call timed out after {self.timeout:g} s. Raise timeout= if it needs more."
+            )
+        if self.memory and self.host.settings.fleet and now - self._weighed >= _WAKE_SECONDS:
+            self._weighed = now
+            if procfs.exceeds(self.runner.pid, self.memory):
+                self._stop_runner()
+                raise self._out_of_memory()
+
+    def _stop_runner(self) -> None:
+        self.runner.drain(self.recorder.log.write)
+        self.runner.close()
+
+    def _out_of_memory(self) -> CallFailed:
+        limit = f" of {size_text(self.memory)}" if self.memory else ""
+        return CallFailed("memory", f"The call ran out of its memory{limit}. Raise memory=.")
+
+    def _on_begin(self, arguments: str, names: list[str]) -> None:
+        self._names = names
+        self.arguments = arguments or "no arguments"
+        self._clock, self.began = time.monotonic(), time.time()
+
+    def _on_fetch(self, stand_in: StandIn) -> None:
+        began = time.monotonic()
+        if isinstance(stand_in, Secret):
+            secret = self.host.secret(stand_in)
+            self.runner.secrets.add(secret)
+            self.runner.send(secret)
+        elif isinstance(stand_in, Sealed):
+            self.runner.send(self.vault.text_of(stand_in))
+        elif isinstance(stand_in, Cached):
+            self.runner.send(self.call_data.dataset(stand_in))
+        elif isinstance(stand_in, File):
+            self._answer(lambda: self.call_data.file(stand_in))
+        else:
+            raise ConfigError(f"This worker cannot fetch {stand_in!r}.")
+        self._clock += time.monotonic() - began
+
+    def _on_keep(self, path: Path, to: str | None) -> None:
+        self._answer(lambda: self.call_data.keep(self.index, path, to))
+
+    def _on_depends(self, path: Path | None) -> None:
+        self.call_data.depend(self.index, path)
+        self.runner.send(None)
+
+    def _answer(self, action: Callable[[], Any]) -> None:
+        """A fault of one file is raised in the call, so that the others go on."""
+        try:
+            self.runner.send(action())
+        except StagewiseError as error:
+            self.runner.send(error)
+
+    def _answer_of(self, action: Callable[[], T]) -> T | StagewiseError:
+        try:
+            return action()
+        except _HoldsSecret as error:
+            return StagewiseError(str(error))
+
+    def _on_checkpoint(self, data: bytes | Path) -> None:
+        def save() -> None:
+            earlier, self.checkpoint = self.checkpoint, self._store(data, "checkpoint", alone=True)
+            self.recorder.supersede(earlier)
+            self.recorder.checkpoint(self.index, self.checkpoint)
+
+        self.runner.send(self._answer_of(save))
+
+    def _on_restore(self) -> None:
+        self.runner.send(self.downloads.fetch(self.checkpoint) if self.checkpoint else None)
+
+    def _on_part(self, data: bytes | Path) -> None:
+        self.runner.send(self._answer_of(lambda: self._parts.append(self._store(data, "yielded value"))))
+
+    def _on_progress(self, done: float, total: float) -> None:
+        if time.monotonic() - max(self._progressed, self._clock - _PROGRESS_SECONDS + 1) >= _PROGRESS_SECONDS:
+            self._progressed = time.monotonic()
+            self.recorder.log.say(f"[stagewise] Call {self.index} has done {done:g} of {total:g}.")
+            self.host.heartbeat.report(self.attempt.id, progress=[self.index, done, total])
+
+    def _on_preempt(self) -> None:
+        self.recorder.log.end_call()
+        self.recorder.log.flush()
+        self.recorder.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with code {status} before the function returned"
+    name = {int(known): known.name for known in signal.Signals}.get(-status, f"signal {-status}")
+    return f"was killed by {name} ({signal.strsignal(-status)})"

@@ -1,0 +1,75 @@
+"""How a worker tells the watchers that it lives, and that there is something new to read.
+
+`<process>.pulse` is rewritten every few seconds and never read: a listing shows that it changed.
+`<process>.news` is rewritten only when it says something else.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from stagewise_worker.common.errors import StoreError
+from stagewise_worker.protocol.layout import live_folder
+from stagewise_worker.stores.base import Store, to_json
+
+PULSE_SECONDS = 15
+
+
+class Heartbeat:
+    def __init__(self, store: Store, installation: str, process: str, machine: str) -> None:
+        self._store = store
+        self._key = live_folder(installation) + process
+        self._news: dict[str, Any] = {"machine": machine, "running": {}, "done": {}}
+        self._written = b""
+        self._lock = threading.Lock()
+        self._changed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_up, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def announce(self, **facts: Any) -> None:
+        with self._lock:
+            self._news.update(facts)
+        self._changed.set()
+
+    def report(self, attempt: str, **facts: Any) -> None:
+        with self._lock:
+            self._news["running"].setdefault(attempt, {}).update(facts)
+        self._changed.set()
+
+    def finish(self, attempt: str, fault: str = "") -> None:
+        """The attempt has no process any more. `fault` says why, if its journal could not be told."""
+        with self._lock:
+            self._news["running"].pop(attempt, None)
+            self._news["done"][attempt] = fault
+        self._changed.set()
+
+    def forget(self, attempt: str) -> None:
+        with self._lock:
+            self._news["done"].pop(attempt, None)
+
+    def leave(self) -> None:
+        self.announce(left=True)
+        self._thread.join(10)
+
+    def _keep_up(self) -> None:
+        pulsed = -float("inf")
+        while True:
+            self._changed.clear()
+            with self._lock:
+                news, left = to_json(self._news), "left" in self._news
+            with suppress(StoreError):
+                if news != self._written:
+                    self._store.put(self._key + ".news", news)
+                    self._written = news
+                if left:
+                    return
+                if time.monotonic() - pulsed >= PULSE_SECONDS:
+                    self._store.put(self._key + ".pulse", b"")
+                    pulsed = time.monotonic()
+            time.sleep(self._store.pace)
+            self._changed.wait(1)

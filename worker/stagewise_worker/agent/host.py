@@ -1,0 +1,194 @@
+"""What the attempts on one pod or machine share."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import random
+import shutil
+import sys
+import threading
+import time
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import TypeVar
+
+from stagewise_worker.agent.heartbeat import Heartbeat
+from stagewise_worker.agent.runner_process import RunnerPool, RunnerProcess
+from stagewise_worker.common.errors import ConfigError, Damaged, TemporaryError
+from stagewise_worker.common.masking import Masker
+from stagewise_worker.data.cache.leases import Cache
+from stagewise_worker.protocol.documents import Job, Plan
+from stagewise_worker.protocol.layout import PlanFolder, digest
+from stagewise_worker.protocol.settings import Settings
+from stagewise_worker.stores import open_store
+from stagewise_worker.values.pickling import STORE_VARIABLE
+from stagewise_worker.values.secret import (
+    VAULTS_VARIABLE,
+    Sealed,
+    Secret,
+    Vault,
+    from_environment,
+    hidden_value,
+    inherited_secrets,
+)
+
+T = TypeVar("T")
+_DATASETS_ANNOUNCED = 1000
+_VAULT_SECONDS = 300
+_THREAD_POOLS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "LOKY_MAX_CPU_COUNT",
+)
+
+
+def patiently(action: Callable[[], T]) -> T:
+    """Wait out an unreachable store: finished work is worth more than the wait, which `max_lifetime` ends."""
+    pause = 0.5
+    while True:
+        try:
+            return action()
+        except TemporaryError as error:
+            print(f"stagewise: {error} Trying again.", file=sys.stderr)
+            time.sleep(pause * random.uniform(0.5, 1.5))
+            pause = min(pause * 2, 15)
+
+
+def visible_devices(positions: Sequence[int]) -> list[str]:
+    """The GPUs at these positions among those that this process may use."""
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return [str(position) for position in positions]
+    names = [name.strip() for name in allowed.split(",") if name.strip() not in ("", "-1")]
+    if max(positions, default=-1) >= len(names):
+        raise ConfigError(
+            f"It takes {max(positions) + 1} GPUs, and CUDA_VISIBLE_DEVICES={allowed!r} allows {len(names)}. "
+            "Ask for fewer, or widen that variable."
+        )
+    return [names[position] for position in positions]
+
+
+class Host:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.settings = settings
+        self.folder = folder
+        self.store = open_store(settings.store).expect(0, rights_proven=settings.platform == "local")
+        self.heartbeat = Heartbeat(self.store, settings.installation, settings.process, settings.machine)
+        self.runners = RunnerPool()
+        self.mask = Masker()
+        self.born = time.monotonic()
+        self.notice: tuple[float, str] | None = None
+        """When notice came that the machine will go, and why."""
+        self.draining = self.has_worked = False
+        self._code_lock = threading.Lock()
+        self.job = lru_cache(maxsize=16)(self._load_job)
+        self.plan = lru_cache(maxsize=16)(self._load_plan)
+        self.open_data = lru_cache(maxsize=16)(open_store)
+        self.cache = Cache(
+            settings.cache_dir or folder / "cache", settings.cache_size, keep_free=settings.cache_keep_free
+        )
+        self.announce_datasets()
+
+    def announce_datasets(self) -> None:
+        with suppress(OSError):  # A cache that cannot be used is reported when a call needs it.
+            self.heartbeat.announce(datasets=sorted(self.cache.held()[:_DATASETS_ANNOUNCED]))
+
+    def give_notice(self, reason: str) -> None:
+        """Safe in a signal handler."""
+        if self.notice is None:
+            self.notice = time.monotonic(), reason
+            (self.folder / "notice").touch()
+
+    def too_old_for(self, timeout: float | None) -> bool:
+        """Whether a call might not fit in what is left of `max_lifetime`. A young or unused machine takes any."""
+        age, limit = time.monotonic() - self.born, self.settings.max_lifetime
+        self.draining |= self.has_worked and age > 0.1 * limit and limit - age < (timeout or 0.1 * limit)
+        return self.draining
+
+    def secret(self, secret: Secret) -> str:
+        if self.settings.secret_project and secret.key is None:
+            from stagewise_worker.google.secrets import access_secret
+
+            value = patiently(lambda: access_secret(secret.name, self.settings.secret_project))
+        else:
+            value = from_environment(secret)
+        self.mask.add(value)
+        return value
+
+    def vault(self, attempt: str, tick: Callable[[], None]) -> Vault:
+        """What the triggerer has handed over for an attempt. It may follow the attempt's placement."""
+        path, deadline = Path(os.environ[VAULTS_VARIABLE], attempt), time.monotonic() + _VAULT_SECONDS
+        while not path.exists():
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    "The triggerer did not hand the stage's secrets to its machine. Clear the task."
+                )
+            tick()
+            time.sleep(0.05)
+        vault = Vault(**json.loads(path.read_bytes()))
+        with suppress(OSError):  # A pod's is read-only.
+            path.unlink()
+        for secret in vault.masks:
+            self.mask.add(secret)
+        return vault
+
+    def new_runner(self, job: Job, vault: Vault, devices: tuple[int, ...] | None) -> RunnerProcess:
+        threads = dict.fromkeys(_THREAD_POOLS, str(math.ceil(job.cpu)))
+        env = {**threads, "PYTHONIOENCODING": "utf-8:backslashreplace", **os.environ}
+        env[STORE_VARIABLE] = self.store.url
+        if devices is not None:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(visible_devices(devices))
+        secrets = {*vault.masks, *inherited_secrets()}
+        for name, value in job.env.items():
+            if isinstance(value, str):
+                env[name] = value
+            elif isinstance(hidden := hidden_value(value), Sealed):
+                env[name] = vault.text_of(hidden)
+            else:
+                secrets.add(secret := self.secret(hidden))
+                env[name] = secret
+        mask = Masker()
+        for secret in secrets:
+            mask.add(secret)
+            self.mask.add(secret)
+        setup = {
+            "code": self._unpacked(job.code),
+            "machine": self.settings.machine,
+            "notice": self.folder / "notice",
+            "mask": mask,
+            "log_levels": job.log_levels,
+            "rehearsal": self.settings.platform == "local",
+        }
+        return RunnerProcess(self.folder, env, setup, secrets)
+
+    def _unpacked(self, key: str) -> Path:
+        folder = self.folder / f"code-{digest(key, 12)}"
+        with self._code_lock:
+            if not folder.exists():
+                draft = folder.with_suffix(".draft")
+                shutil.rmtree(draft, ignore_errors=True)
+                try:
+                    zipfile.ZipFile(io.BytesIO(patiently(lambda: self.store.get(key)))).extractall(draft)
+                except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+                    raise Damaged(f"{self.store.url}/{key}", error) from None
+                draft.rename(folder)
+        return folder
+
+    def _load_job(self, key: str) -> Job:
+        return patiently(lambda: Job.load(self.store, key))
+
+    def _load_plan(self, folder: PlanFolder) -> Plan:
+        return patiently(lambda: Plan.load(self.store, folder.plan))

@@ -1,0 +1,189 @@
+"""The worker's hold on its runner processes."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from stagewise_worker.common import procfs
+from stagewise_worker.common.disk import remove
+
+_BUNDLE = str(Path(__file__).parents[2])
+_MAIN = (
+    "import sys; sys.path.insert(0, sys.argv.pop());"
+    "from stagewise_worker.runner.keeper import fork_runner; fork_runner(int(sys.argv[2]), int(sys.argv[1]));"
+    "from stagewise_worker.runner.main import main; main()"
+)
+_IDLE_SECONDS = 60
+_IDLE_EXIT_SECONDS = 5
+
+
+class RunnerDied(Exception):
+    def __init__(self, status: int, out_of_memory: bool) -> None:
+        self.status = status
+        self.out_of_memory = out_of_memory
+
+
+class RunnerProcess:
+    def __init__(self, parent: Path, env: dict[str, str], setup: dict[str, Any], secrets: set[str]) -> None:
+        self.secrets = secrets
+        """Those that it has been told, which may be in nothing that it stores."""
+        self.folder = Path(tempfile.mkdtemp(prefix="runner-", dir=parent))
+        ours, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        self._output, output = os.pipe()
+        os.set_blocking(self._output, False)
+        self._oom_kills = procfs.oom_kills()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _MAIN, str(theirs.fileno()), str(lifeline), _BUNDLE],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=(theirs.fileno(), lifeline),
+                env=env,
+            )
+        finally:
+            theirs.close()
+            os.close(lifeline)
+            os.close(output)
+        self._connection = Connection(ours.detach())
+        self._poll = select.poll()
+        self._poll.register(self._connection, select.POLLIN)
+        self._poll.register(self._output, select.POLLIN)
+        self.closed = False
+        self.send({**setup, "folder": self.folder})
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return not self.closed and self._process.poll() is None
+
+    def send(self, message: Any) -> None:
+        with suppress(ConnectionError):  # `receive` reports the death.
+            self._connection.send(message)
+
+    def receive(self, timeout: float, write: Callable[[bytes], None]) -> tuple[Any, ...] | None:
+        """The next message, after the output that came before it. None if there is none yet."""
+        ready = dict(self._poll.poll(timeout * 1000))
+        if self._connection.fileno() in ready:
+            try:
+                message: tuple[Any, ...] = self._connection.recv()
+            except (EOFError, ConnectionError):
+                raise self._death(write) from None
+            self.drain(write)
+            return message
+        # Its children may hold the connection open after it has gone.
+        if self._process.poll() is not None and not self._connection.poll():
+            raise self._death(write)
+        if ready.get(self._output) == select.POLLHUP:
+            self._poll.unregister(self._output)
+        self.drain(write)
+        return None
+
+    def drain(self, write: Callable[[bytes], None]) -> None:
+        # One read empties a pipe, and more could go on for ever.
+        with suppress(BlockingIOError):
+            write(os.read(self._output, 1 << 20))
+
+    def may_wait(self, write: Callable[[bytes], None], tick: Callable[[], None]) -> bool:
+        """Whether it can be kept for another task, rather than end now to finish its writing."""
+        self.send("may wait")
+        with suppress(RunnerDied):
+            while True:
+                answer = self.receive(0.2, write)
+                if answer and isinstance(answer[0], bool):
+                    return answer[0]
+                tick()
+        return False
+
+    def end(self, seconds: float, write: Callable[[bytes], None], tick: Callable[[], None]) -> bool:
+        """Let it end as a script does, with its threads and exit handlers. False if it had to be killed."""
+        deadline = time.monotonic() + seconds
+        try:
+            self.send(None)
+            while self.alive and time.monotonic() < deadline:
+                time.sleep(0.01)
+                self.drain(write)
+                tick()
+            self.drain(write)
+            return not self.alive
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._kill()
+        self._connection.close()
+        os.close(self._lifeline)
+        os.close(self._output)
+        with suppress(OSError):
+            remove(self.folder)
+
+    def _kill(self) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._lifeline, b"!")
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:  # Its keeper has been stopped.
+            for process in (*procfs.descendants(self.pid), self.pid):
+                with suppress(ProcessLookupError, PermissionError):
+                    os.kill(process, signal.SIGKILL)
+            self._process.wait()
+
+    def _death(self, write: Callable[[bytes], None]) -> RunnerDied:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._kill()
+        self.drain(write)
+        status = self._process.returncode
+        return RunnerDied(status, status == -signal.SIGKILL and procfs.oom_kills() > self._oom_kills)
+
+
+class RunnerPool:
+    """Idle runners, kept so that a stage's next task finds its imports and models loaded."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[Hashable, RunnerProcess, float]] = []
+        self._lock = threading.Lock()
+
+    def take(self, key: Hashable) -> RunnerProcess | None:
+        """An idle runner for `key`. Without one, all the others end, to free their memory for a new one."""
+        with self._lock:
+            for entry in self._idle:
+                if entry[0] == key and entry[1].alive:
+                    self._idle.remove(entry)
+                    return entry[1]
+        self.close_idle(0)
+        return None
+
+    def give(self, key: Hashable, runner: RunnerProcess) -> None:
+        with self._lock:
+            self._idle.append((key, runner, time.monotonic()))
+
+    def close_idle(self, seconds: float = _IDLE_SECONDS) -> None:
+        with self._lock:
+            old = [entry for entry in self._idle if time.monotonic() - entry[2] >= seconds]
+            self._idle = [entry for entry in self._idle if entry not in old]
+        for _, runner, _ in old:
+            runner.send(None)
+        deadline = time.monotonic() + _IDLE_EXIT_SECONDS
+        for _, runner, _ in old:
+            runner.end(deadline - time.monotonic(), lambda output: None, lambda: None)

@@ -1,0 +1,39 @@
+"""The exceptions that can reach users, on a machine or in Airflow."""
+
+from __future__ import annotations
+
+
+class StagewiseError(Exception):
+    """The base of every stagewise exception."""
+
+
+class ConfigError(StagewiseError, ValueError):
+    """A stage, a back end or their inputs are wrong. Trying again cannot help."""
+
+
+class CannotCall(ConfigError):
+    """The stage's function or program cannot be called as it was declared."""
+
+
+class StoreError(StagewiseError):
+    """The store refused a request, or holds something that cannot be read."""
+
+
+class TemporaryError(StagewiseError):
+    """A service is away or busy just now. Trying again may help."""
+
+
+class StoreUnavailable(StoreError, TemporaryError):
+    """The store did not answer in time."""
+
+
+class NotFound(StoreError):
+    """The object, or that version of it, does not exist."""
+
+
+class Damaged(StoreError):
+    """An object in the store is not what was written."""
+
+    def __init__(self, where: str, cause: object = None) -> None:
+        cure = "Clear the stage's plan task, with its downstream, to start afresh."
+        super().__init__(where if cause is None else f"{where} is damaged ({cause}). {cure}")

@@ -1,0 +1,1 @@
+"""A machine's copies of `Cached` datasets."""

@@ -1,0 +1,1 @@
+"""What Airflow's side and the machines write to the store for each other."""

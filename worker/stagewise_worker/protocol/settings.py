@@ -1,0 +1,32 @@
+"""What a back end tells a worker as it starts it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The worker's command line, as JSON."""
+
+    store: str
+    installation: str
+    process: str
+    """Unique to this pod or this boot of a machine."""
+    machine: str
+    attempt: str | None = None
+    """Run this one attempt and exit, as a pod does."""
+    fleet: str | None = None
+    """Or run what the ledger at this key places on `process`, until idle."""
+    idle_timeout: float = 300
+    max_lifetime: float = 86400
+    notice_seconds: float = 12
+    """How long calls may go on after notice of preemption."""
+    platform: str = "local"
+    cache_dir: str | None = None
+    """Where `Cached` data is kept. It may outlive this process, and be shared with others."""
+    cache_size: int | None = None
+    cache_keep_free: float = 0.2
+    """The share of the cache's disk that a fetch must leave free."""
+    secret_project: str | None = None
+    """Read `Secret`s from this project's Secret Manager rather than from the environment."""

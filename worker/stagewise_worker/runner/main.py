@@ -1,0 +1,247 @@
+"""The child process that runs users' code, one call at a time, for `process.RunnerProcess`.
+
+Messages are tuples of a name and its fields, and hold only the worker's own types.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import faulthandler
+import inspect
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from stagewise_worker.common.disk import remove
+from stagewise_worker.common.errors import CannotCall, ConfigError, StagewiseError
+from stagewise_worker.common.masking import Masker
+from stagewise_worker.common.text import describe_error, preview_arguments
+from stagewise_worker.data.downloads import Downloader, download_as
+from stagewise_worker.data.references import File
+from stagewise_worker.runner import code, context
+from stagewise_worker.runner.surroundings import Surroundings
+from stagewise_worker.values import pickling
+from stagewise_worker.values.secret import Sealed, Secret
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._connection = Connection(descriptor)
+        self._lock = threading.RLock()
+        self._owner = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._owner
+
+    def receive(self) -> Any:
+        return self._connection.recv()
+
+    def tell(self, *message: Any) -> None:
+        with self._lock:
+            self._connection.send(message)
+
+    def ask(self, *message: Any) -> Any:
+        if self.inherited:
+            raise StagewiseError(f"Use {message[0]} in the call's own process, not in one that it started.")
+        with self._lock:
+            self.tell(*message)
+            answer = self.receive()
+        if isinstance(answer, StagewiseError):
+            raise answer
+        return answer
+
+
+class RunningCall(context.Call):
+    def __init__(self, channel: Channel, setup: dict[str, Any], index: int, attempt: int) -> None:
+        super().__init__(index, attempt, setup["machine"])
+        self._channel = channel
+        self._setup = setup
+        self._folder: Path = setup["folder"]
+        self._reported = 0.0
+        self._mask: Masker = setup["mask"]
+        self._noted: set[Path | None] = set()
+
+    @property
+    def index(self) -> int:
+        self.note_dependence(None)
+        return self._index
+
+    @cached_property
+    def scratch(self) -> Path:
+        # One path must never mean two contents: `once` and users' own caches go by it.
+        path = self._folder / f"scratch-{self._index}-{os.urandom(4).hex()}"
+        path.mkdir()
+        return path
+
+    @property
+    def preempting(self) -> bool:
+        return os.path.exists(self._setup["notice"])
+
+    def checkpoint(self, state: Any) -> None:
+        self._channel.ask("checkpoint", _pickled(state, "checkpoint", self._folder))
+
+    def restore(self, default: Any = None) -> Any:
+        saved = self._channel.ask("restore")
+        return default if saved is None else pickling.load_checkpoint(saved)
+
+    def progress(self, done: float, total: float) -> None:
+        if time.monotonic() - self._reported >= 1 and not self._channel.inherited:
+            self._reported = time.monotonic()
+            self._channel.tell("progress", float(done), float(total))
+
+    def _keep(self, path: Path, to: str | None) -> File:
+        kept: File = self._channel.ask("keep", path, to)
+        return kept
+
+    def preempt(self) -> None:
+        if not self._setup["rehearsal"]:
+            super().preempt()
+        _flush_output()
+        self._channel.ask("preempt")
+
+    def note_dependence(self, path: Path | None) -> None:
+        """For `reuse`: the outcome depends on what is at a path or, with None, on the call's index."""
+        if File.in_reusable_call and path not in self._noted and not self._channel.inherited:
+            self._noted.add(path)
+            self._channel.ask("depends", path)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        pickles: dict[str, bytes | Path],
+        mapped: bool,
+        finish: Callable[[Any], Any],
+    ) -> Any:
+        """The result's pickle, or None once a generator's values have been sent. `finish` awaits."""
+        pickles = code.matching(function, pickles)
+        arguments = {name: pickling.load(data, self.fetch) for name, data in pickles.items()}
+        self._channel.tell("begin", preview_arguments(arguments, self._mask), list(arguments))
+        if File.in_reusable_call:
+            for path in _default_paths(function, arguments):
+                self.note_dependence(path)
+        result = function(**arguments)
+        if inspect.iscoroutine(result):
+            result = finish(result)
+        if inspect.isasyncgen(result):
+            return finish(self._gather(result, mapped))
+        if inspect.isgenerator(result):
+            if not mapped:
+                return self._send_parts(result)
+            result = list(result)
+        return _pickled(result, "result", self._folder)
+
+    async def _gather(self, parts: Any, mapped: bool) -> Any:
+        if mapped:
+            return _pickled([part async for part in parts], "result", self._folder)
+        async for part in parts:
+            self._send_parts(iter([part]))
+        return None
+
+    def _send_parts(self, parts: Iterator[Any]) -> None:
+        for part in parts:
+            data = _pickled(part, "yielded value", self._folder)
+            del part
+            self._channel.ask("part", data)
+
+    def fetch(self, stand_in: pickling.StandIn) -> Any:
+        fetched = self._channel.ask("fetch", stand_in)
+        if isinstance(stand_in, (Secret, Sealed)):
+            self._mask.add(fetched)
+        return fetched
+
+    def clean_up(self) -> None:
+        if "scratch" in vars(self):
+            with suppress(OSError):
+                remove(self.scratch)
+
+
+def _default_paths(function: Callable[..., Any], given: dict[str, Any]) -> list[Path]:
+    if not (getattr(function, "__defaults__", None) or getattr(function, "__kwdefaults__", None)):
+        return []
+    parameters = inspect.signature(function).parameters.values()
+    return [each.default for each in parameters if isinstance(each.default, Path) and each.name not in given]
+
+
+class Unpicklable(StagewiseError):
+    pass
+
+
+def _pickled(value: Any, role: str, folder: Path) -> bytes | Path:
+    try:
+        return pickling.dump(value, folder)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise Unpicklable(
+            f"The {role}, of type {type(value).__name__}, cannot be pickled: {error}. "
+            "Use plain data, such as numbers, text, arrays or dataclasses."
+        ) from None
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:  # noqa: SIM105 (`suppress` would be a tenth of a short call's cost)
+            stream.flush()  # type: ignore[union-attr]
+        except Exception:
+            pass
+
+
+def _usage() -> tuple[float, int]:
+    """CPU seconds so far and peak bytes of memory, children included."""
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    peak = max(own.ru_maxrss, children.ru_maxrss) * (1 if sys.platform == "darwin" else 1024)
+    return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime, peak
+
+
+def _reply(call: RunningCall, stage: code.Code, around: Surroundings, *work: Any) -> tuple[str, Any]:
+    function = None
+    try:
+        pickling.restore_rebuilt_classes()
+        function = stage.fresh(call.fetch)
+        pickles, mapped = work
+        return "value", call.run(function, pickles, mapped, around.finish)
+    except BaseException as error:
+        described = describe_error(error)
+        described["error"] += stage.advice(error) or around.advice(error)
+        return "fatal" if isinstance(error, CannotCall if function else ConfigError) else "error", described
+
+
+def _serve(channel: Channel, setup: dict[str, Any]) -> None:
+    before, stage = _usage()[0], code.Code(setup["code"])
+    around = Surroundings(setup["folder"], stage.is_authors, setup["log_levels"])
+    while (message := channel.receive()) is not None:
+        if message == "may wait":
+            channel.tell(not around.holds_unwritten())
+            continue
+        index, attempt, downloader, *work = message
+        call = RunningCall(channel, setup, index, attempt)
+        context.activate(call)
+        download_as(Downloader(*downloader))
+        pickling.path_watchers[:] = [call.note_dependence]
+        around.begin_call()
+        reply = contextvars.Context().run(_reply, call, stage, around, *work)
+        _flush_output()
+        if channel.inherited:
+            os._exit(0)  # The call forked, and this is the copy.
+        if not (must_end := around.end_call()):
+            call.clean_up()
+        after, peak = _usage()
+        channel.tell(*reply, after - before, peak, must_end)
+        before = after
+
+
+def main() -> None:
+    channel = Channel(int(sys.argv[1]))
+    faulthandler.enable()
+    with suppress(EOFError, ConnectionError):
+        _serve(channel, channel.receive())

@@ -1,0 +1,265 @@
+"""A store in Cloud Storage, apart from how requests are made, which differs between machines and Airflow."""
+
+from __future__ import annotations
+
+import base64
+import io
+import re
+import uuid
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from stagewise_worker.common.errors import ConfigError, NotFound, StoreError, StoreUnavailable
+from stagewise_worker.google.faults import ApiError, retrying
+from stagewise_worker.google.transfers import (
+    ChunkReply,
+    Download,
+    ObjectReader,
+    check_md5,
+    in_base64,
+    new_md5,
+    upload_in_chunks,
+)
+from stagewise_worker.stores.base import Entry, Store
+
+T = TypeVar("T")
+
+ENTRY_FIELDS = "name,generation,size,updated,md5Hash,crc32c,contentEncoding"
+_WRITER = "stagewise-writer"
+_ONE_REQUEST = 8 << 20
+_URL = re.compile(r"gs://([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(?:/(.*))?")
+
+
+def split_url(url: str) -> tuple[str, str]:
+    """The bucket, and the path within it without a final slash."""
+    match = _URL.fullmatch(url)
+    if match is None:
+        raise ConfigError(
+            f"{url!r} is not a Cloud Storage URL. Write gs://BUCKET or gs://BUCKET/FOLDER, where the "
+            "bucket's name has 3 or more lowercase letters, digits, dots, dashes and underscores."
+        )
+    return match[1], (match[2] or "").rstrip("/")
+
+
+@dataclass(frozen=True)
+class Upload:
+    name: str
+    size: int
+    md5: str
+    """In base64. Cloud Storage refuses bytes that do not match it."""
+    metadata: dict[str, str]
+    if_generation: str | None
+    """The generation that must be live, "0" for no object, or None to write regardless."""
+
+
+class BucketStore(Store):
+    """Each abstract method makes one request, with no retry, and raises `ApiError` if it fails."""
+
+    pace = 1.0
+
+    def __init__(self, url: str, patience: float) -> None:
+        self.bucket, folder = split_url(url)
+        self.url = f"gs://{self.bucket}/{folder}".rstrip("/")
+        self._root = f"{folder}/" if folder else ""
+        self._patience = patience
+
+    @abstractmethod
+    def _describe(self, name: str) -> dict[str, Any]:
+        """The object's `ENTRY_FIELDS` and `metadata`, as the JSON API gives them."""
+
+    @abstractmethod
+    def _list(self, prefix: str, delimiter: str | None, fields: str, token: str | None) -> dict[str, Any]:
+        """One page of a listing, as the JSON API gives it."""
+
+    @abstractmethod
+    def _download(self, name: str, start: int, stop: int | None, generation: str | None) -> Download:
+        """The bytes as they are stored, never decompressed."""
+
+    @abstractmethod
+    def _upload_whole(self, upload: Upload, data: bytes) -> str:
+        """Gives the new generation."""
+
+    @abstractmethod
+    def _start_upload(self, upload: Upload) -> str:
+        """Gives the URL of a resumable upload, which is a credential."""
+
+    @abstractmethod
+    def _send_chunk(self, url: str, content_range: str, chunk: bytes) -> ChunkReply: ...
+
+    @abstractmethod
+    def _remove(self, name: str) -> None: ...
+
+    def stat(self, key: str) -> Entry | None:
+        found = self._find(key)
+        return None if found is None else self._entry(found)
+
+    def open(
+        self, key: str, *, start: int = 0, length: int | None = None, generation: str | None = None
+    ) -> BinaryIO:
+        if length == 0:
+            # HTTP cannot ask for no bytes, but the object must still exist.
+            self.open(key, start=start, length=1, generation=generation).close()
+            return io.BytesIO()
+        fetch = partial(self._download, self._existing_name(key))
+        span = (start, None if length is None else start + length)
+        explained = partial(self._explained, "read", key)
+        return io.BufferedReader(ObjectReader(fetch, span, generation, self._patience, explained), 1 << 16)
+
+    def read(self, key: str) -> tuple[bytes, str]:
+        name = self._existing_name(key)
+        return self._request("read", key, lambda: self._read_once(name))
+
+    def put(self, key: str, data: bytes | Path) -> None:
+        self._write(key, data, None)
+
+    def create(self, key: str, data: bytes | Path) -> bool:
+        return self._write(key, data, "0") is not None
+
+    def replace(self, key: str, data: bytes, generation: str | None) -> str | None:
+        return self._write(key, data, generation or "0")
+
+    def delete(self, key: str) -> None:
+        with suppress(NotFound):
+            name = self._existing_name(key)
+            self._request("delete", key, lambda: self._remove(name))
+
+    def entries(self, prefix: str) -> Iterator[Entry]:
+        for page in self._pages(prefix, None, f"items({ENTRY_FIELDS})"):
+            yield from (self._entry(item) for item in page.get("items", ()) if _is_file(item["name"]))
+
+    def folders(self, prefix: str) -> list[str]:
+        start = len(self._name(prefix))
+        pages = self._pages(prefix, "/", "prefixes")
+        return sorted({folder[start:-1] for page in pages for folder in page.get("prefixes", ())} - {""})
+
+    def _pages(self, prefix: str, delimiter: str | None, fields: str) -> Iterator[dict[str, Any]]:
+        fetch = partial(self._list, self._name(prefix), delimiter, f"nextPageToken,{fields}")
+        token = None
+        while True:
+            page = self._request("list", prefix, partial(fetch, token))
+            yield page
+            token = page.get("nextPageToken")
+            if not token:
+                return
+
+    def _find(self, key: str) -> dict[str, Any] | None:
+        try:
+            return self._request("read", key, partial(self._describe, self._existing_name(key)))
+        except NotFound:
+            return None
+
+    def _read_once(self, name: str) -> tuple[bytes, str]:
+        download = self._download_whole(name)
+        data = download.body.read()
+        check_md5(new_md5(data), download.md5)
+        return data, download.generation
+
+    def _download_whole(self, name: str) -> Download:
+        return self._download(name, 0, None, None)
+
+    def _write(self, key: str, data: bytes | Path, if_generation: str | None) -> str | None:
+        """The new generation, or None if the condition does not hold."""
+        name, writer = self._name(key), uuid.uuid4().hex
+        try:
+            with io.BytesIO(data) if isinstance(data, bytes) else data.open("rb") as source:
+                size, md5 = _measure(source)
+                upload = Upload(name, size, md5, {_WRITER: writer}, if_generation)
+                generation = self._request("write", key, lambda: self._upload_once(upload, source))
+        except OSError as error:
+            raise StoreError(f"Cannot upload {error.filename or key}: {error.strerror}.") from error
+        if generation is not None:
+            return generation
+        # The write in the way may be our own, sent again because its reply was lost.
+        found = self._find(key) or {}
+        return found["generation"] if found.get("metadata", {}).get(_WRITER) == writer else None
+
+    def _upload_once(self, upload: Upload, source: BinaryIO) -> str | None:
+        try:
+            if upload.size <= _ONE_REQUEST:
+                source.seek(0)
+                return self._upload_whole(upload, source.read(upload.size))
+            send = partial(self._send_chunk, self._start_upload(upload))
+            return upload_in_chunks(send, source, upload.size, self._patience)
+        except ApiError as error:
+            if error.status == 412 and upload.if_generation is not None and _is_conflict(error):
+                return None
+            if error.status == 400 and "MD5" in str(error):
+                source.seek(0)
+                if _measure(source) == (upload.size, upload.md5):
+                    raise ApiError(f"The bytes were damaged on the way. {error}") from error
+                message = f"{source.name} changed while it was being uploaded. Finish writing it first."
+                raise StoreError(message) from error
+            raise
+
+    def _name(self, key: str) -> str:
+        if key.startswith("/") or ".." in key.split("/"):
+            raise StoreError(f"The name {key!r} leads outside {self.url}.")
+        return self._root + key
+
+    def _existing_name(self, key: str) -> str:
+        name = self._name(key)
+        if not _is_file(name):
+            raise NotFound(f"{self.url}/{key} is a folder, not an object.")
+        return name
+
+    def _entry(self, item: dict[str, Any]) -> Entry:
+        md5, crc32c = item.get("md5Hash"), item.get("crc32c")
+        return Entry(
+            key=item["name"][len(self._root) :],
+            generation=item["generation"],
+            size=int(item["size"]),
+            updated=datetime.fromisoformat(item["updated"].replace("Z", "+00:00")).timestamp(),
+            md5=base64.b64decode(md5).hex() if md5 else None,
+            encoded=item.get("contentEncoding") == "gzip",
+            crc32c=base64.b64decode(crc32c).hex() if crc32c else None,
+        )
+
+    def _request(self, action: str, key: str, attempt: Callable[[], T]) -> T:
+        with self._explained(action, key):
+            return retrying(attempt, self._patience)
+
+    @contextmanager
+    def _explained(self, action: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            raise self._fault(action, f"{self.url}/{key}", error) from error
+
+    def _fault(self, action: str, url: str, error: ApiError) -> StoreError:
+        cause = f"Cannot {action} {url}: {error}"
+        if error.passing:
+            return StoreUnavailable(cause)
+        if error.status == 404:
+            if action in ("write", "list") or str(error).startswith("The specified bucket does not exist"):
+                return StoreError(
+                    f"Cannot {action} {url}: the bucket {self.bucket} does not exist. "
+                    f"Check its name, or make it with `gcloud storage buckets create gs://{self.bucket}`."
+                )
+            return NotFound(f"{url}, or the version of it that was being read, does not exist.")
+        if error.status == 403:
+            role = "objectViewer" if action in ("read", "list") else "objectUser"
+            return StoreError(f"{cause} Grant this account roles/storage.{role} on gs://{self.bucket}.")
+        return StoreError(cause)
+
+
+def _is_file(name: str) -> bool:
+    """Consoles and FUSE mounts mark a folder with an empty object whose name ends in a slash."""
+    return bool(name) and not name.endswith("/")
+
+
+def _is_conflict(error: ApiError) -> bool:
+    """An organisation's policy can also answer 412, and then nobody else has written."""
+    return error.reason != "orgPolicyConstraintFailed"
+
+
+def _measure(source: BinaryIO) -> tuple[int, str]:
+    digest = new_md5()
+    while block := source.read(1 << 20):
+        digest.update(block)
+    return source.tell(), in_base64(digest)

@@ -1,0 +1,1 @@
+"""Arguments and results as pickles, and where those are stored."""

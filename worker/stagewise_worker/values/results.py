@@ -1,0 +1,205 @@
+"""What a stage hands downstream."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any, overload
+
+from stagewise_worker.protocol.documents import OFFERED, Job, Manifest, Outcome, Plan, Ref, explaining_removal
+from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.stores.base import Store
+from stagewise_worker.values.blobs import BlobReader
+from stagewise_worker.values.pickling import load_ref, store_at, without_fetching
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands in the place of a failed call that the stage tolerated."""
+
+    index: int
+    arguments: dict[str, Any]
+    error: str
+    traceback: str
+
+
+class StoredFailure:
+    """A failure in a manifest. Pickled, it is a reference, since its arguments may be large."""
+
+    def __init__(self, outcomes: StoredOutcomes, index: int) -> None:
+        self.outcomes = outcomes
+        self.index = index
+
+    @staticmethod
+    def behind(failure: Failure) -> StoredFailure | None:
+        return _origins.get(id(failure))
+
+    def load(self) -> Failure:
+        entry: Any = self.outcomes.entry(self.index)
+        failure = Failure(self.index, self.outcomes.arguments(self.index), entry["error"], entry["traceback"])
+        _origins[id(failure)] = self
+        weakref.finalize(failure, _origins.pop, id(failure))
+        return failure
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_failure, (self.outcomes.store.url, self.outcomes.key, self.index)
+
+
+_origins: dict[int, StoredFailure] = {}
+
+
+def page_key(manifest: str, page: int) -> str:
+    return f"{manifest}.{page}"
+
+
+class StoredOutcomes:
+    """One manifest's entries and their calls' arguments, as references."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self.store = store
+        self.key = key
+        self.folder = PlanFolder.holding(key)
+        self._blobs = BlobReader(store)
+        self._last: dict[str, tuple[str, Any]] = {}
+        self._shared: dict[str | None, dict[str, Any]] = {}
+        self._job = lru_cache(maxsize=16)(partial(Job.load, store))
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.load(self.store, self.key)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan.load(self.store, self.folder.plan)
+
+    @cached_property
+    def failed(self) -> list[int]:
+        size, length = self.manifest.page_size, self.manifest.length
+        pages = (range(page * size, min((page + 1) * size, length)) for page in self.manifest.failed)
+        return [index for page in pages for index in page if isinstance(self.entry(index), dict)]
+
+    def entry(self, index: int) -> Outcome:
+        page, offset = divmod(index, self.manifest.page_size)
+        entry: Outcome = self._cached("page", page_key(self.key, page))[offset]
+        return entry
+
+    def value(self, index: int) -> Any:
+        entry = self.entry(index)
+        if not isinstance(entry, dict):
+            return self._load(entry)
+        if "passed" in entry:
+            return self._load(entry["passed"])
+        return StoredFailure(self, index).load()
+
+    def arguments(self, index: int) -> dict[str, Any]:
+        job = self._renewed.get(self._call(index))
+        with without_fetching():
+            if job not in self._shared:
+                self._shared[job] = {
+                    name: self._load(ref) for name, ref in self.shared_arguments(index).items()
+                }
+            return {
+                **self._shared[job],
+                **{n: self._load(ref) for n, ref in self.own_arguments(index).items()},
+            }
+
+    def shared_arguments(self, index: int) -> dict[str, Ref]:
+        job = self._renewed.get(self._call(index))
+        shared = (self._job(job).shared or {}) if job else self.plan.shared
+        return {name: ref for name, ref in shared.items() if not name.startswith(OFFERED)}
+
+    def own_arguments(self, index: int) -> dict[str, Ref]:
+        task, offset = divmod(self._call(index), self.plan.batch_size)
+        own: dict[str, Ref] = self._cached("inputs", self.folder.inputs(task))[offset]
+        return own
+
+    def _load(self, ref: Ref) -> Any:
+        if isinstance(ref, str):
+            return load_ref(self._blobs, ref)
+        with explaining_removal(self.store, ref[0]):
+            return load_ref(self._blobs, ref)
+
+    def _call(self, index: int) -> int:
+        return index if self.manifest.shape == "calls" else 0
+
+    @cached_property
+    def _renewed(self) -> dict[int, str]:
+        return {call: job for job, calls in self.manifest.renewed for call in calls}
+
+    def _cached(self, shelf: str, key: str) -> Any:
+        held = self._last.get(shelf)
+        if held is None or held[0] != key:
+            with explaining_removal(self.store, key):
+                held = self._last[shelf] = key, self.store.get_json(key)
+        return held[1]
+
+
+class Results(Sequence[Any]):
+    """A stage's values in the order of its calls. Each is read from the store when it is asked for."""
+
+    def __init__(self, outcomes: StoredOutcomes, selection: Sequence[int] | None = None) -> None:
+        self._outcomes = outcomes
+        self._selection = selection
+
+    @property
+    def _indexes(self) -> Sequence[int]:
+        return range(self._outcomes.manifest.length) if self._selection is None else self._selection
+
+    def __len__(self) -> int:
+        return len(self._indexes)
+
+    @overload
+    def __getitem__(self, position: int) -> Any: ...
+    @overload
+    def __getitem__(self, position: slice) -> Results: ...
+    def __getitem__(self, position: int | slice) -> Any:
+        if isinstance(position, slice):
+            return type(self)(self._outcomes, self._indexes[position])
+        if not -len(self) <= operator.index(position) < len(self):
+            raise IndexError(f"There are {len(self)} results, so none at {position}.")
+        return self._outcomes.value(self._indexes[position])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._outcomes.value, self._indexes)
+
+    def items(self) -> Iterator[tuple[dict[str, Any], Any]]:
+        """`(arguments, value)` for each call."""
+        return ((self._outcomes.arguments(index), self._outcomes.value(index)) for index in self._indexes)
+
+    @property
+    def ok(self) -> Results:
+        """The successes."""
+        failed = set(self._outcomes.failed)
+        return type(self)(self._outcomes, [i for i in self._indexes if i not in failed]) if failed else self
+
+    @property
+    def failures(self) -> list[Failure]:
+        failed = set(self._outcomes.failed)
+        return [self._outcomes.value(index) for index in self._indexes if index in failed]
+
+    def __repr__(self) -> str:
+        return f"<Results of {self._outcomes.plan.stage}: {len(self)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._outcomes.store.url, self._outcomes.key, self._selection)
+
+
+def parts_of(results: Results) -> tuple[StoredOutcomes, Sequence[int]]:
+    """For `plan`, which passes results on by reference."""
+    return results._outcomes, results._indexes
+
+
+_outcomes_at = lru_cache(maxsize=4)(StoredOutcomes)
+
+# Stored pickles name the functions below: they may not move or change their parameters.
+
+
+def _load_failure(url: str, key: str, index: int) -> Failure:
+    return StoredFailure(_outcomes_at(store_at(url), key), index).load()
+
+
+def _reopen(url: str, key: str, selection: Sequence[int] | None) -> Results:
+    return Results(StoredOutcomes(store_at(url), key), selection)
