@@ -16,9 +16,10 @@ from stagewise import airflow_compat, checks
 from stagewise.backends.base import Backend
 from stagewise.backends.local.config import Local
 from stagewise.definition import options
+from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.layout import digest
-from stagewise_worker.stores.base import PATIENCE, Store
+from stagewise_worker.stores.base import Store
 
 DEFAULT_CONNECTION = "stagewise_default"
 INSTALLATION_VARIABLE = "stagewise_installation"

@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import Any
 
+from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.data.references import File
-from stagewise_worker.stores.base import PATIENCE, Store
+from stagewise_worker.stores.base import Store
 from stagewise_worker.stores.directory import DirectoryStore
 
 

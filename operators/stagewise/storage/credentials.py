@@ -21,11 +21,11 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud.storage import Blob, Client
 
+from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.transfers import CHUNK, ChunkReply, Download
 from stagewise_worker.google.transport import TIMEOUT
-from stagewise_worker.stores.base import PATIENCE
 from stagewise_worker.stores.bucket import BucketStore, Upload
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]

@@ -11,9 +11,10 @@ from contextlib import suppress
 
 from stagewise_worker.agent.call import EXIT_SECONDS, Call, CallFailed, Downloads
 from stagewise_worker.agent.call_data import CallData
-from stagewise_worker.agent.host import Host, patiently
+from stagewise_worker.agent.host import Host
 from stagewise_worker.agent.recorder import Fenced, Recorder
 from stagewise_worker.agent.runner_process import RunnerProcess
+from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import StagewiseError
 from stagewise_worker.common.text import shorten
 from stagewise_worker.protocol.documents import Ref

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stagewise_worker.agent.call_data import CallData
-from stagewise_worker.agent.host import Host, patiently
+from stagewise_worker.agent.host import Host
 from stagewise_worker.agent.recorder import Recorder
 from stagewise_worker.agent.runner_process import RunnerDied, RunnerProcess
 from stagewise_worker.common import procfs
+from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import ConfigError, StagewiseError
 from stagewise_worker.common.text import size_text
 from stagewise_worker.data.references import Cached, File

@@ -16,7 +16,8 @@ from typing import TypeVar
 
 from stagewise_worker.agent.host import Host
 from stagewise_worker.agent.recorder import Recorder
-from stagewise_worker.common.errors import ConfigError, TemporaryError
+from stagewise_worker.common.backoff import patiently
+from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import size_text
 from stagewise_worker.data.cache.leases import Lease
 from stagewise_worker.data.errors import CacheBusy, NoRoom
@@ -195,14 +196,11 @@ class CallData:
         return report
 
     def _persistently(self, action: Callable[[], T]) -> T:
-        pause = 0.5
-        while True:
-            try:
-                return action()
-            except TemporaryError as error:
-                self._say(f"{error} Trying again.")
-                self._pause(pause)
-                pause = min(2 * pause, 15)
+        def pause(error: Exception, seconds: float) -> None:
+            self._say_once(f"{error} Trying again.")
+            self._pause(seconds)
+
+        return patiently(action, pause)
 
     def _aside(self, action: Callable[[], T]) -> T:
         """An upload cannot be interrupted, so it gets a thread that the worker need not wait for."""

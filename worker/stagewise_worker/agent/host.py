@@ -6,9 +6,7 @@ import io
 import json
 import math
 import os
-import random
 import shutil
-import sys
 import threading
 import time
 import zipfile
@@ -17,11 +15,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
 
 from stagewise_worker.agent.heartbeat import Heartbeat
 from stagewise_worker.agent.runner_process import RunnerPool, RunnerProcess
-from stagewise_worker.common.errors import ConfigError, Damaged, TemporaryError
+from stagewise_worker.common.backoff import patiently
+from stagewise_worker.common.errors import ConfigError, Damaged
 from stagewise_worker.common.masking import Masker
 from stagewise_worker.data.cache.leases import Cache
 from stagewise_worker.protocol.documents import Job, Plan
@@ -39,7 +37,6 @@ from stagewise_worker.values.secret import (
     inherited_secrets,
 )
 
-T = TypeVar("T")
 _DATASETS_ANNOUNCED = 1000
 _VAULT_SECONDS = 300
 _THREAD_POOLS = (
@@ -53,18 +50,6 @@ _THREAD_POOLS = (
     "POLARS_MAX_THREADS",
     "LOKY_MAX_CPU_COUNT",
 )
-
-
-def patiently(action: Callable[[], T]) -> T:
-    """Wait out an unreachable store: finished work is worth more than the wait, which `max_lifetime` ends."""
-    pause = 0.5
-    while True:
-        try:
-            return action()
-        except TemporaryError as error:
-            print(f"stagewise: {error} Trying again.", file=sys.stderr)
-            time.sleep(pause * random.uniform(0.5, 1.5))
-            pause = min(pause * 2, 15)
 
 
 def visible_devices(positions: Sequence[int]) -> list[str]:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stagewise_worker.agent.host import Host, patiently
+from stagewise_worker.agent.host import Host
 from stagewise_worker.agent.logs import AttemptLog
+from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import StoreError
 from stagewise_worker.protocol.documents import Outcome, Ref
 from stagewise_worker.protocol.journal import Journal, Record

@@ -6,6 +6,9 @@ from __future__ import annotations
 class StagewiseError(Exception):
     """The base of every stagewise exception."""
 
+    passing = False
+    """Whether trying again may help."""
+
 
 class ConfigError(StagewiseError, ValueError):
     """A stage, a back end or their inputs are wrong. Trying again cannot help."""
@@ -21,6 +24,8 @@ class StoreError(StagewiseError):
 
 class TemporaryError(StagewiseError):
     """A service is away or busy just now. Trying again may help."""
+
+    passing = True
 
 
 class StoreUnavailable(StoreError, TemporaryError):

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from stagewise_worker.google.faults import ApiError, retrying
+from stagewise_worker.common.backoff import PATIENCE, retrying
+from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.tokens import TokenSource
 from stagewise_worker.google.transport import TIMEOUT, Reply, Transport
-from stagewise_worker.stores.base import PATIENCE
 
 
 def endpoint(service: str) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from stagewise_worker.google.faults import ApiError, retrying
+from stagewise_worker.common.backoff import PATIENCE, retrying
+from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.transport import TIMEOUT, Transport
-from stagewise_worker.stores.base import PATIENCE
 
 
 class Metadata:

@@ -11,8 +11,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
+from stagewise_worker.common.backoff import Backoff, retrying
 from stagewise_worker.common.errors import StoreError
-from stagewise_worker.google.faults import ApiError, Backoff, retrying
+from stagewise_worker.google.faults import ApiError
 
 CHUNK = 16 << 20
 """Bytes of an upload that one request carries: a multiple of 256 KiB."""

@@ -13,8 +13,6 @@ from stagewise_worker.common.errors import Damaged, NotFound
 
 ROOT = "v1"
 """The folder that holds all of a store. It never changes, since each document has its own version."""
-PATIENCE = 60.0
-"""How many seconds one request waits out a passing fault."""
 
 
 @dataclass(frozen=True)

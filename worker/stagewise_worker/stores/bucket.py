@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import ConfigError, NotFound, StoreError, StoreUnavailable
-from stagewise_worker.google.faults import ApiError, retrying
+from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.transfers import (
     ChunkReply,
     Download,

@@ -5,17 +5,16 @@ from __future__ import annotations
 import errno
 import fcntl
 import io
-import logging
 import os
 import shutil
 import stat
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import NotFound, StoreError, StoreUnavailable
 from stagewise_worker.stores.base import ROOT, Entry, Store
 
@@ -25,7 +24,6 @@ _LOCK = _OWN_FILE + "lock"
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ETIMEDOUT}
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
-_log = logging.getLogger(__name__)
 
 
 class DirectoryStore(Store):
@@ -201,18 +199,14 @@ class DirectoryStore(Store):
                 os.mkdir(os.path.join(self.url, *parts[:depth]))
 
     def _do(self, action: str, key: str, work: Callable[[], T]) -> T:
-        deadline, said = time.monotonic() + self._patience, False
-        while True:
+        def attempt() -> T:
             try:
                 return work()
             except OSError as error:
                 fault = self._fault(action, key, error)
-                if not isinstance(fault, StoreUnavailable) or time.monotonic() >= deadline:
-                    raise fault from (None if isinstance(fault, NotFound) else error)
-                if not said:
-                    _log.warning("Waiting for the store: %s", fault)
-                said = True
-            time.sleep(0.5)
+                raise fault from (None if isinstance(fault, NotFound) else error)
+
+        return retrying(attempt, self._patience)
 
     def _fault(self, action: str, key: str, error: OSError) -> StoreError:
         cause = f"Cannot {action} {self._path(key)}: {error.strerror}."

@@ -7,11 +7,12 @@ import uuid
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.google.api import Api
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.transfers import ChunkReply, Download
 from stagewise_worker.google.transport import TIMEOUT, Reply
-from stagewise_worker.stores.base import PATIENCE, to_json
+from stagewise_worker.stores.base import to_json
 from stagewise_worker.stores.bucket import ENTRY_FIELDS, BucketStore, Upload
 
 _BYTES = "application/octet-stream"

@@ -18,9 +18,10 @@ from weakref import WeakKeyDictionary
 
 import cloudpickle
 
+from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.stores import open_store
-from stagewise_worker.stores.base import PATIENCE, Store
+from stagewise_worker.stores.base import Store
 from stagewise_worker.values import definitions
 from stagewise_worker.values.blobs import BlobReader, Spool
 from stagewise_worker.values.definitions import PROTOCOL, DefinitionPickler

@@ -16,8 +16,9 @@ from stagewise.backends.compute_engine.vm.request import fleet_labels
 from stagewise.backends.compute_engine.vm.script import Boot
 from stagewise.backends.fleet.driver import EMPTY, Fleet, Machine, busy_machines, fleet_ledger
 from stagewise.engine.ledgers.ledger import Ledger, Sheet
+from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import ConfigError, TemporaryError
-from stagewise_worker.google.faults import ApiError, retrying
+from stagewise_worker.google.faults import ApiError
 
 if TYPE_CHECKING:
     from stagewise.backends.compute_engine.config import ComputeEngine

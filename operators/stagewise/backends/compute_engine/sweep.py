@@ -13,8 +13,9 @@ from stagewise.backends.compute_engine.faults import explain
 from stagewise.backends.compute_engine.platform import connected
 from stagewise.backends.compute_engine.vm import request
 from stagewise.backends.fleet.driver import Machine, last_heard, ledgers, why_abandoned
+from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import ConfigError, TemporaryError
-from stagewise_worker.google.faults import ApiError, retrying
+from stagewise_worker.google.faults import ApiError
 
 if TYPE_CHECKING:
     from stagewise.backends.compute_engine.config import ComputeEngine

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stagewise_worker.agent.host import patiently
+from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import ConfigError, StoreError, StoreUnavailable
 from stagewise_worker.google.api import Api
 from stagewise_worker.google.metadata import Metadata
