@@ -1,4 +1,4 @@
-"""A fleet's life, with no Airflow. Each story mostly waits, so they all run at once, on VMs of their own."""
+"""A fleet's life, with no Airflow."""
 
 import os
 import sys
@@ -18,23 +18,18 @@ from stagewise.backends.compute_engine.vm.script import Boot
 from stagewise_plugin.doctor.checkup import Checkup
 from stagewise_worker.protocol.layout import runs_folder
 from tests.contract.suite import machine_in
-from tests.e2e.vms import sticky
-from tests.e2e.vms.together import Stories, together
-from tests.support.google_project import OBJECT_USER, OWN_VM, Project
+from tests.support.google_project import OBJECT_USER, OWN_VM
 from tests.support.simulators.cloud import AIRFLOW_ACCOUNT
 from tests.support.simulators.metadata import WORKER_ACCOUNT
 
-story = Stories(sticky.story)
 MEEK = "meek@acme.iam.gserviceaccount.com"
 OWN_SCRIPT = {"startup-script": "echo the owner booted", "team": "vision"}
 
 
-@pytest.fixture(scope="module")
-def told(request):
-    with Project() as project:
-        project.cloud.tokens.allow(MEEK, *OBJECT_USER)
-        with together(request, project, story, len(story)) as futures:
-            yield futures
+@pytest.fixture
+def project(project):
+    project.cloud.tokens.allow(MEEK, *OBJECT_USER)
+    return project
 
 
 def staller():
@@ -58,8 +53,7 @@ def wait_until_handed_back(vm):
     wait_for(lambda: (vm.status, vm.metadata) == ("TERMINATED", OWN_SCRIPT), f"{vm.name} to be handed back")
 
 
-@story
-def each_call_sees_its_own_gpu(project, rig):
+def test_each_call_sees_its_own_gpu(project, rig):
     def look(x):
         time.sleep(3)
         return os.environ["CUDA_VISIBLE_DEVICES"], current().machine
@@ -70,8 +64,7 @@ def each_call_sees_its_own_gpu(project, rig):
     assert "Finished installing the drivers" in vm.serial
 
 
-@story
-def a_gpu_vm_is_not_kept_for_a_stage_without_gpus(project, rig):
+def test_a_gpu_vm_is_not_kept_for_a_stage_without_gpus(project, rig):
     backend = project.backend("mixed")
     rig.run(lambda: 1, on=backend, gpu="nvidia-tesla-t4").collect()
     rig.run(lambda: 1, on=backend).collect()
@@ -79,8 +72,7 @@ def a_gpu_vm_is_not_kept_for_a_stage_without_gpus(project, rig):
     assert (gpu.gpus, gpu.status, plain.gpus, plain.status) == (1, "DELETED", 0, "RUNNING")
 
 
-@story
-def a_task_leaves_spot_after_barren_preemptions(project, rig):
+def test_a_task_leaves_spot_after_barren_preemptions(project, rig):
     rig.backend = project.backend("fickle", spot=True, on_demand_after=1)
     stage = rig.plan(staller()).start()
     project.compute.preempt(machine_in(*stage.wait_for_line("waiting on")), warn=False)
@@ -88,8 +80,7 @@ def a_task_leaves_spot_after_barren_preemptions(project, rig):
     assert [(vm.spot, vm.name == name) for vm in project.made("fickle")] == [(True, False), (False, True)]
 
 
-@story
-def a_vm_near_its_max_lifetime_takes_no_new_call(project, rig):
+def test_a_vm_near_its_max_lifetime_takes_no_new_call(project, rig):
     rig.backend = project.backend("aging", max_lifetime=150)
     old = rig.run(lambda: time.sleep(15) or current().machine).collect()
     stage = rig.run(lambda: current().machine, timeout=140)
@@ -98,16 +89,14 @@ def a_vm_near_its_max_lifetime_takes_no_new_call(project, rig):
     assert project.enders("aging") <= {AIRFLOW_ACCOUNT, WORKER_ACCOUNT}
 
 
-@story
-def doctor_passes_on_local_and_leaves_no_run_behind(project, rig):
+def test_doctor_passes_on_local_and_leaves_no_run_behind(project, rig):
     backend, lines = Local(store=rig.dag_folder / "store"), []
     assert Checkup(rig.installation, {}, 120, lines.append).run(lambda: backend), lines
     assert sum(line.startswith("ok") for line in lines) == 9
     assert list(backend.store_address().open().entries(runs_folder())) == []
 
 
-@story
-def a_template_and_a_private_subnetwork_work(project, rig):
+def test_a_template_and_a_private_subnetwork_work(project, rig):
     project.compute.catalog.add_subnetwork("private", "europe-west1", network="corp")
     project.compute.add_template("base", OWN_VM | {"tags": {"items": ["batch"]}, "labels": {"cost": "ml"}})
     options = {"instance_template": "base", "subnetwork": "private", "external_ip": False, "disk": "77Gi"}
@@ -124,8 +113,7 @@ def a_template_and_a_private_subnetwork_work(project, rig):
     assert project.enders("template") == {AIRFLOW_ACCOUNT}
 
 
-@story
-def a_vm_that_may_not_delete_itself_stays_on_until_google_deletes_it(project, rig):
+def test_a_vm_that_may_not_delete_itself_stays_on_until_google_deletes_it(project, rig):
     backend = project.backend(
         "meek", service_account=MEEK, image="acme/typo", idle_timeout=1, max_lifetime=35
     )
@@ -151,14 +139,12 @@ def leave_once_created(project, rig, backend, case):
     wait_for(lambda: project.made(case), "the VM")
 
 
-@story
-def with_airflow_gone_a_vm_whose_boot_fails_deletes_itself(project, rig):
+def test_with_airflow_gone_a_vm_whose_boot_fails_deletes_itself(project, rig):
     leave_once_created(project, rig, project.backend("alone", image="acme/typo", idle_timeout=1), "alone")
     assert project.enders("alone") == {WORKER_ACCOUNT}
 
 
-@story
-def an_existing_vm_is_started_chosen_by_label_and_stopped_after_a_failure(project, rig):
+def test_an_existing_vm_is_started_chosen_by_label_and_stopped_after_a_failure(project, rig):
     wanted, other = own_vm(project, "wanted", fast="yes"), own_vm(project, "other")
     rig.backend = project.backend(instances=["other", "wanted"])
     stage = rig.run(lambda x: (current().machine, 1 // x), {"x": [1, 0]}, require={"fast": "yes"})
@@ -168,8 +154,7 @@ def an_existing_vm_is_started_chosen_by_label_and_stopped_after_a_failure(projec
     assert "the owner booted" not in wanted.serial
 
 
-@story
-def an_existing_vm_uses_its_own_python_and_stops_with_no_watcher(project, rig):
+def test_an_existing_vm_uses_its_own_python_and_stops_with_no_watcher(project, rig):
     vm = own_vm(project, "bare")
     backend = project.backend(instances=["bare"], image=None, python=sys.executable, idle_timeout=10)
     stage = rig.plan(lambda: time.sleep(2), on=backend).start()
@@ -181,8 +166,7 @@ def an_existing_vm_uses_its_own_python_and_stops_with_no_watcher(project, rig):
     assert vm.ended_by in ("guestTerminate", AIRFLOW_ACCOUNT)
 
 
-@story
-def an_existing_vm_whose_boot_fails_is_handed_back(project, rig):
+def test_an_existing_vm_whose_boot_fails_is_handed_back(project, rig):
     vm = own_vm(project, "unlucky")
     stage = rig.run(lambda: 1, on=project.backend(instances=["unlucky"], image="acme/typo"))
     assert "pull access denied" in stage.tasks[0].verdicts[0].message
@@ -190,8 +174,7 @@ def an_existing_vm_whose_boot_fails_is_handed_back(project, rig):
     assert vm.boots == 1
 
 
-@story
-def a_script_that_airflow_never_took_back_runs_the_owners_at_the_next_boot(project, rig):
+def test_a_script_that_airflow_never_took_back_runs_the_owners_at_the_next_boot(project, rig):
     vm, backend = own_vm(project, "forgotten"), project.backend(instances=["forgotten"])
     script = Boot(
         backend, rig.installation, "v1/fleets/x/none", rig.plan(["true"], on=backend).job.worker
@@ -209,8 +192,7 @@ def a_script_that_airflow_never_took_back_runs_the_owners_at_the_next_boot(proje
     assert vm.status == "RUNNING"
 
 
-@story
-def doctor_names_the_step_that_fails(project, rig):
+def test_doctor_names_the_step_that_fails(project, rig):
     def failures(backend):
         lines = []
         assert not Checkup(rig.installation, {}, 120, lines.append).run(lambda: backend)
@@ -235,8 +217,3 @@ def doctor_names_the_step_that_fails(project, rig):
         "clean-up",
     ]
     assert "compute.instances.delete" in found[-1]
-
-
-@pytest.mark.parametrize("name", story)
-def test_story(told, name):
-    told[name].result()

@@ -3,26 +3,17 @@
 import pytest
 
 from stagewise.exceptions import ConfigError
-from tests.support.google_project import OWN_VM, Project
-from tests.support.rig import Rig
+from tests.support.google_project import OWN_VM
 from tests.support.simulators.cloud import AIRFLOW_ACCOUNT
 
 CALLS = ["true", "{x}"], {"x": range(3)}
 BLIND, MUTE, STRANGER = (f"{name}@acme.iam.gserviceaccount.com" for name in ("blind", "mute", "stranger"))
 
 
-@pytest.fixture(scope="module")
-def project():
-    with Project() as project:
-        project.compute.add_instance("busy-box", "europe-west1-c", OWN_VM, running=True)
-        yield project
-
-
-@pytest.fixture(scope="module")
-def rig(project, tmp_path_factory):
-    rig = Rig(project.backend(), tmp_path_factory.mktemp("dags"))
-    yield rig
-    rig.close()
+@pytest.fixture
+def project(project):
+    project.compute.add_instance("busy-box", "europe-west1-c", OWN_VM, running=True)
+    return project
 
 
 @pytest.mark.parametrize(
@@ -78,9 +69,8 @@ FAILURES = {
 }
 
 
-@pytest.fixture(scope="module")
-def failing(rig, project):
-    """All start together, each with a label that tells its VMs apart."""
+@pytest.fixture
+def obstacles(project, monkeypatch):
     tokens = project.cloud.tokens
     tokens.allow(BLIND)
     tokens.allow(MUTE, "storage.objects.get", "storage.objects.list")
@@ -88,20 +78,16 @@ def failing(rig, project):
     project.compute.set_quota("NVIDIA_L4_GPUS", 0)
     project.compute.set_quota("NVIDIA_T4_GPUS", 0, at_once=True)
     project.compute.set_capacity("us-central1-a", 0)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AIRFLOW_CONN_STRANGER", project.cloud.connection(STRANGER))
-        stages = {
-            name: rig.plan(*CALLS, on=project.backend(name, **backend), batch_size=3, **stage)
-            for name, (backend, stage, _) in FAILURES.items()
-        }
-        yield {name: stage.start() for name, stage in stages.items()}
+    monkeypatch.setenv("AIRFLOW_CONN_STRANGER", project.cloud.connection(STRANGER))
 
 
 @pytest.mark.parametrize("name", FAILURES)
-def test_a_stage_that_cannot_start_fails_once_with_the_cause_and_the_fix(project, failing, name):
-    (verdict,) = failing[name].wait().tasks[0].verdicts
+def test_a_stage_that_cannot_start_fails_once_with_the_cause_and_the_fix(rig, project, obstacles, name):
+    backend, options, said = FAILURES[name]
+    stage = rig.run(*CALLS, on=project.backend(name, **backend), batch_size=3, **options)
+    (verdict,) = stage.tasks[0].verdicts
     assert verdict.verdict == "failed"
-    assert [words for words in FAILURES[name][2] if words not in verdict.message] == [], verdict.message
+    assert [words for words in said if words not in verdict.message] == [], verdict.message
     assert len(project.made(name)) == ("serial console" in verdict.message)
     assert project.enders(name) <= {AIRFLOW_ACCOUNT}
     busy = project.compute.vm("busy-box")

@@ -379,7 +379,11 @@ def square(x):
 @case
 def process_pool(x):
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        return pool.map(square, [x, 3])
+        squares = pool.map(square, [x, 3])
+        # A child inherits the stock task's handler of SIGTERM, so `terminate` now and then waits for ever.
+        pool.close()
+        pool.join()
+    return squares
 
 
 @case

@@ -1,14 +1,12 @@
-"""Stories of `Cached` data on simulated VMs."""
+"""`Cached` data on simulated VMs."""
 
 import hashlib
 import random
 
 from stagewise import Cached, current
-from tests.e2e.vms.together import Stories
 
 DATA = random.Random(0).randbytes(300_000)
 DIGEST = hashlib.sha256(DATA).hexdigest()
-story = Stories()
 
 
 def reader():
@@ -27,8 +25,7 @@ def served(project, name):
     return project.cloud.storage.bytes_served[project.bucket, name] / len(DATA)
 
 
-@story
-def one_fetch_per_machine_across_stages_and_dags(project, rig):
+def test_one_fetch_per_machine_across_stages_and_dags(project, rig):
     rig.backend = project.backend("sticky", machine_type="e2-standard-2")
     shared = dataset(project, "sticky")
     rig.run(lambda x: x, {"x": range(8)}, workers=8).collect()  # Leaves cold machines to spare.
@@ -42,8 +39,7 @@ def one_fetch_per_machine_across_stages_and_dags(project, rig):
     assert served(project, "sticky") == len(warm)
 
 
-@story
-def a_vm_lost_in_mid_fetch_costs_only_a_fetch(project, rig):
+def test_a_vm_lost_in_mid_fetch_costs_only_a_fetch(project, rig):
     rig.backend = project.backend("cut", spot=True)
     stage = rig.plan(reader(), {"x": [0]}, dataset(project, "cut"))
 
@@ -55,8 +51,7 @@ def a_vm_lost_in_mid_fetch_costs_only_a_fetch(project, rig):
     assert stage.tasks[0].outcomes == [("retry", "lost"), ("success", "")]
 
 
-@story
-def a_dataset_replaced_in_mid_run_is_never_mixed_in(project, rig):
+def test_a_dataset_replaced_in_mid_run_is_never_mixed_in(project, rig):
     rig.backend = project.backend("replaced")
     shared = dataset(project, "replaced")
     rig.run(reader(), {"x": [0]}, shared).collect()
@@ -66,8 +61,7 @@ def a_dataset_replaced_in_mid_run_is_never_mixed_in(project, rig):
     assert later[0][1] == hashlib.sha256(DATA[::-1]).hexdigest()
 
 
-@story
-def a_corrupted_download_is_fetched_again(project, rig):
+def test_a_corrupted_download_is_fetched_again(project, rig):
     rig.backend = project.backend("damaged")
     stage = rig.plan(reader(), {"x": [0]}, dataset(project, "damaged"))
     stored = project.cloud.storage._buckets[project.bucket].objects["damaged"].content._memory
