@@ -25,8 +25,9 @@ else
 	$(MAKE) --no-print-directory --keep-going --jobs 2 --output-sync test-quick test-live
 endif
 
+# Whatever no other target runs, so that a new folder cannot be forgotten.
 test-quick: install
-	$(BIN)/python -m pytest tests/unit tests/contract tests/support
+	$(BIN)/python -m pytest $(addprefix --ignore=tests/e2e/,airflow cluster ui vms)
 
 test-live: install
 	$(BIN)/python -m pytest -p no:cacheprovider tests/e2e/airflow -m 'not production'
@@ -43,8 +44,9 @@ test-vms: install
 vms-live:
 	$(BIN)/python -m pytest -p no:cacheprovider tests/e2e/vms/test_live.py
 
+# These mostly wait, for seconds or for half a minute, so they are dealt out one by one.
 vms-rig:
-	$(BIN)/python -m pytest tests/e2e/vms --ignore tests/e2e/vms/test_live.py
+	$(BIN)/python -m pytest -n 8 --maxschedchunk 1 tests/e2e/vms --ignore tests/e2e/vms/test_live.py
 
 # Needs Chromium, Postgres and docker-compose: see docs/deploy.md.
 test-ui: install
@@ -53,9 +55,10 @@ test-ui: install
 # Needs the CLUSTER_* variables of docs/kubernetes.md. Its tests mostly wait, so four groups run at once.
 CLUSTER_GROUPS := cluster-live cluster-contract cluster-gke cluster-faults
 .PHONY: $(CLUSTER_GROUPS)
+GKE_CONTRACT := tests/e2e/cluster/test_contract.py::TestGKE
 cluster-live: TESTS := tests/e2e/cluster/test_live.py
-cluster-contract: TESTS := tests/e2e/cluster/test_contract.py::TestKubernetes tests/e2e/cluster/test_cache.py
-cluster-gke: TESTS := tests/e2e/cluster/test_contract.py::TestGKE
+cluster-contract: TESTS := tests/e2e/cluster/test_contract.py tests/e2e/cluster/test_cache.py --deselect $(GKE_CONTRACT)
+cluster-gke: TESTS := $(GKE_CONTRACT)
 cluster-faults: TESTS := $(filter-out %/test_live.py %/test_contract.py %/test_cache.py,$(wildcard tests/e2e/cluster/test_*.py))
 
 test-cluster: install

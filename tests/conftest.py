@@ -19,5 +19,23 @@ os.environ.update(
 pytest.register_assert_rewrite("tests.contract", "tests.support.rig", "tests.support.world")
 
 
+def _refusing_skips(report):
+    if report.skipped and os.environ.get("TESTS_MUST_RUN"):
+        report.outcome = "failed"
+        report.longrepr = f"TESTS_MUST_RUN is set, so nothing may be skipped: {report.longrepr}"
+        vars(report).pop("wasxfail", None)  # pytest would not count the failure.
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _refusing_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _refusing_skips((yield))
+
+
 def pytest_sessionfinish():
     logging.disable()  # Idle watchers outlive their simulators, and would complain of it.

@@ -2,6 +2,7 @@ import io
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -135,7 +136,10 @@ def test_another_python_version_is_refused_but_runs_a_named_function(rig, write,
 
 @pytest.fixture
 def other_python():
-    """The oldest that the worker supports, if pyenv or the PATH has it."""
+    """The oldest that the worker supports: CI names it, and elsewhere pyenv or the PATH may have it."""
+    if named := os.environ.get("OLDEST_PYTHON"):
+        assert subprocess.check_output([named, "--version"], text=True).startswith("Python 3.9.")
+        return named
     versions = [f"3.{minor}" for minor in range(9, 16) if minor != sys.version_info.minor]
     pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
     found = [str(path) for v in versions for path in pyenv.glob(f"versions/{v}.*/bin/python")]
