@@ -47,7 +47,7 @@ def large_fleet(calls: int, boot: float, steady: float) -> list[bool]:
         store = backend.store_address().open()
         heartbeats = Heartbeats(store, "tests", pool)
         with closing(
-            backend.driver(Site(store, "tests", heartbeats, pool, lambda: None), wanted[0].job)
+            backend.platform.driver(Site(store, "tests", heartbeats, pool, lambda: None), wanted[0].job)
         ) as driver:
             began, placed = time.monotonic(), math.inf
             while (now := time.monotonic() - began) < min(placed + steady, 200):

@@ -82,8 +82,7 @@ def default_owner() -> str:
 
 def find_backend(on: Backend | str | None, executor: str | None = None) -> Backend:
     """`on` is a stage's option, and `executor` its own choice of one."""
-    from stagewise.backends.connection import filled_in
-    from stagewise.backends.registry import backend_from_json
+    from stagewise.backends.registry import backend_from_json, filled_in
 
     if isinstance(on, Backend):
         return on

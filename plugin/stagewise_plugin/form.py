@@ -1,46 +1,53 @@
-"""The form of a `stagewise` connection. Arguments that it lacks go in its JSON extra."""
+"""The form of a `stagewise` connection, from the back ends' options. Those that it lacks go in its JSON extra."""
 
 from __future__ import annotations
 
+import logging
+import re
+from collections import defaultdict
 from typing import Any
 
+import attrs
 
-def _field(label: str, description: str, kind: str = "string", **schema: Any) -> dict[str, Any]:
-    return {"label": label, "description": description, "schema": {"type": [kind, "null"], **schema}}
+from stagewise.backends import registry
+from stagewise.backends.base import Json
+from stagewise_worker.common.errors import ConfigError
+
+_JSON_TYPES = {"list": "array", "bool": "boolean", "float": "number", "int": "integer"}
+_log = logging.getLogger(__name__)
 
 
-_FIELDS = {
-    "backend": _field(
-        "Back end",
-        "Where calls run. Leave blank the fields of the other back ends.",
-        type="string",
-        default="local",
-        enum=["local", "kubernetes", "gke", "compute_engine"],
-    ),
-    "store": _field("Store", "gs://bucket/prefix, or a folder. Only local may leave it blank."),
-    "image": _field("Image", "The container image that calls run in. Not for local."),
-    "hourly_price": _field("Hourly price", "Of one machine, for the Stages tab's estimate.", "number"),
-    "project": _field("Project", "For gke and compute_engine."),
-    "gcp_conn_id": _field("Google connection", "For gke and compute_engine. Default: google_cloud_default."),
-    "spot": _field("Spot", "For gke and compute_engine: use Spot machines.", "boolean"),
-    "location": _field("Location", "For gke: the cluster's region or zone."),
-    "cluster": _field("Cluster", "For gke."),
-    "node_pool": _field("Node pool", "For gke. Default: any."),
-    "kubernetes_conn_id": _field("Kubernetes connection", "For kubernetes. Default: kubernetes_default."),
-    "namespace": _field("Namespace", "For kubernetes and gke."),
-    "service_account": _field("Service account", "Of the pods, or of the VMs."),
-    "zones": _field("Zones", "For compute_engine: one a line.", "array"),
-    "machine_type": _field("Machine type", "For compute_engine. Default: chosen to fit the calls."),
-    "machines": _field("Machines", "For local. Default: 1.", "integer"),
-    "cpus": _field("CPUs a machine", "For local. Default: the host's.", "number"),
-}
+def form_fields() -> dict[str, Json]:
+    kinds = []
+    options: dict[str, dict[str, attrs.Attribute[Any]]] = defaultdict(dict)
+    for kind in registry.entry_points():
+        try:
+            fields = attrs.fields(registry.backend_class(kind))
+        except ConfigError as error:  # Raising would cost Airflow the forms of all its providers.
+            _log.warning("%s", error)
+            continue
+        kinds.append(kind)
+        for field in fields:
+            if field.metadata["label"] or field.metadata["example"]:
+                options[field.name][kind] = field
+    choice = {
+        "label": "Back end",
+        "description": "Where calls run. Leave blank the fields of the other back ends.",
+        "schema": {"type": "string", "default": registry.DEFAULT_KIND, "enum": kinds},
+    }
+    commonest_first = sorted(options, key=lambda name: -len(options[name]))
+    return {"backend": choice, **{name: _form_field(options[name], kinds) for name in commonest_first}}
 
-FORM = {
-    "hook-name": "Stagewise",
-    "conn-fields": _FIELDS,
-    "ui-field-behaviour": {
-        "hidden-fields": ["host", "schema", "login", "password", "port"],
-        "relabeling": {},
-        "placeholders": {},
-    },
-}
+
+def _form_field(by_kind: dict[str, attrs.Attribute[Any]], kinds: list[str]) -> Json:
+    field = next(iter(by_kind.values()))
+    hint = next((each.metadata["hint"] for each in by_kind.values() if each.metadata["hint"]), "")
+    *others, last = by_kind
+    scope = "" if len(by_kind) == len(kinds) else f"For {', '.join(others)}{' and ' * bool(others)}{last}."
+    words = re.findall(r"\w+", str(field.type))
+    json_type = next((name for word, name in _JSON_TYPES.items() if word in words), "string")
+    return {
+        "label": field.metadata["label"] or field.name.replace("_", " ").capitalize(),
+        "description": f"{scope} {hint}".strip(),
+        "schema": {"type": [json_type, "null"]},
+    }

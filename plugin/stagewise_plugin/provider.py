@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import ItemsView
 from typing import Any
 
-from stagewise_plugin.form import FORM
+
+class _FormFields(dict[str, Any]):
+    """Airflow asks for a provider's info while it is itself being imported, too early to import a back end.
+
+    It reads the form's fields later, by `items`, and only where it needs them.
+    """
+
+    def __bool__(self) -> bool:
+        return True
+
+    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
+        from stagewise_plugin.form import form_fields
+
+        return form_fields().items()
 
 
 def _option(description: str, kind: str, default: str) -> dict[str, Any]:
@@ -33,7 +47,17 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Stagewise",
         "description": "Map a Python function over many inputs, on machines that can vanish.",
         "connection-types": [
-            {"connection-type": "stagewise", "hook-class-name": "stagewise_plugin.hook.StagewiseHook", **FORM}
+            {
+                "connection-type": "stagewise",
+                "hook-class-name": "stagewise_plugin.hook.StagewiseHook",
+                "hook-name": "Stagewise",
+                "conn-fields": _FormFields(),
+                "ui-field-behaviour": {
+                    "hidden-fields": ["host", "schema", "login", "password", "port"],
+                    "relabeling": {},
+                    "placeholders": {},
+                },
+            }
         ],
         "cli": ["stagewise_plugin.commands.get_commands"],
         "config": {"stagewise": {"description": "Settings of the stagewise provider.", "options": _OPTIONS}},

@@ -96,7 +96,9 @@ class Staged:
     def collect(self, needed=True):
         collection = Collection(self.store, self.folder)
         self.summary = collection.summary
-        self.rig.backend.release(self.store, self.plan.installation, self.folder, self.job, needed=needed)
+        self.rig.backend.platform.release(
+            self.store, self.plan.installation, self.folder, self.job, needed=needed
+        )
         return open_manifest(self.address, collection.publish())
 
     @property

@@ -1,33 +1,39 @@
-"""What all back ends have in common."""
+"""The two halves of a back end: `Backend` holds its options, and `Platform` does its I/O."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
+import os
+import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import attrs
 
 from stagewise import checks
 from stagewise.backends.capacity import Capacity, calls_that_fit, check_capacity
+from stagewise.backends.options import Options, option
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import ConfigError
 
 if TYPE_CHECKING:
     from stagewise.engine.driver import Driver, Site
-    from stagewise_worker.protocol.documents import Environment, Job
-    from stagewise_worker.protocol.layout import PlanFolder
+    from stagewise_worker.protocol.documents import Environment, Job, Plan
+    from stagewise_worker.protocol.layout import AttemptRef, PlanFolder
     from stagewise_worker.stores.base import Store
 
+B = TypeVar("B", bound="Backend")
 Duration = float | timedelta
+Json = dict[str, Any]
+"""JSON whose shape is not ours: Kubernetes', Google's, or a connection's extra."""
 
 
-def option(check: checks.Check, default: Any = None, *, example: str | None = None) -> Any:
-    """A back end's argument. One with an `example` is required."""
-    return field(default=default, metadata={"check": check, "example": example})
+def default_address(store: str | None) -> StoreAddress:
+    url = store or os.path.join(os.environ.get("AIRFLOW_HOME", "~/airflow"), "stagewise")
+    return StoreAddress(url if "://" in url else os.path.abspath(os.path.expanduser(url)))
 
 
 def movable(images: Iterable[str | None]) -> str:
@@ -41,12 +47,14 @@ def movable(images: Iterable[str | None]) -> str:
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Backend(ABC):
-    """Its arguments are checked and normalised as it is made; then they are plain JSON."""
+@attrs.frozen(kw_only=True, slots=False)
+class Backend(Options):
+    """Once checked, its options are plain JSON. It reaches no platform and no store."""
 
     kind: ClassVar[str]
-    """Its name in a connection's extra."""
+    """Its name in a connection's extra, and that of its entry point."""
+    platform_class: ClassVar[str]
+    """Its `Platform`, as "module:Class". It is imported on first use, so parsing a DAG does not load it."""
     takes_secrets: ClassVar[bool] = False
     """Whether it has a private way to hand Airflow's secrets to a machine."""
     shares_machines: ClassVar[bool] = False
@@ -54,43 +62,27 @@ class Backend(ABC):
     private_store: ClassVar[bool] = False
     """Whether its machines run as Airflow's own user, so that nobody else need read a store that is a folder."""
 
-    store: str | None = option(checks.store_url)
+    store: str | None = option(
+        checks.store_url,
+        label="Store",
+        hint="gs://bucket/prefix, or a folder. Only local may leave it blank.",
+    )
     capacity: Capacity | None = option(check_capacity)
     cache_dir: str | None = option(checks.text)
     cache_size: int | str | None = option(checks.size)
     cache_wait: Duration = option(checks.pause, 60)
     labels: dict[str, str] | None = option(checks.labels)
-    hourly_price: float | None = option(checks.amount)
+    hourly_price: float | None = option(
+        checks.amount, label="Hourly price", hint="Of one machine, for the Stages tab's estimate."
+    )
     start_timeout: Duration = option(checks.duration, 1800)
     idle_timeout: Duration | None = option(checks.duration)
     max_lifetime: Duration = option(checks.duration, 86400)
 
-    def __new__(cls, *positional: Any, **options: Any) -> Any:
-        if positional:
-            raise ConfigError(f"{cls.__name__}() takes its options by name, as in {cls.__name__}(store=...).")
-        checks.check_names(cls.__name__, options, (known.name for known in dataclasses.fields(cls)))
-        return super().__new__(cls)
-
-    def __post_init__(self) -> None:
-        owner, fields = type(self).__name__, dataclasses.fields(self)
-        missing = [
-            f"{f.name}={f.metadata['example']}"
-            for f in fields
-            if f.metadata["example"] and not vars(self)[f.name]
-        ]
-        if missing:
-            raise ConfigError(f"{owner} needs more arguments, such as {', '.join(missing)}.")
-        given = {
-            f.name: vars(self)[f.name]
-            for f in fields
-            if vars(self)[f.name] is not None or f.default is not None
-        }
-        nullable = {f.name for f in fields if "None" in str(f.type)}
-        rules = {
-            f.name: checks.optional(f.metadata["check"]) if f.name in nullable else f.metadata["check"]
-            for f in fields
-        }
-        vars(self).update(checks.check_all(owner, given, rules))
+    @property
+    def platform(self) -> Platform[Any]:
+        platform: Platform[Any] = pkgutil.resolve_name(self.platform_class)(self)
+        return platform
 
     @property
     def start_seconds(self) -> float:
@@ -108,9 +100,9 @@ class Backend(ABC):
     def lifetime_seconds(self) -> float:
         return checks.duration("max_lifetime", self.max_lifetime)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         """As in a connection's extra."""
-        return {"backend": self.kind, **dataclasses.asdict(self)}
+        return {"backend": self.kind, **attrs.asdict(self)}
 
     def check_capacity(self, cpus: float, gpus: int) -> None:
         if self.capacity and calls_that_fit(self.capacity, cpus, gpus) == 0:
@@ -128,8 +120,8 @@ class Backend(ABC):
                 "Raise max_lifetime, or shorten the call."
             )
 
-    def preflight(self, job: Job, python: str | None) -> None:  # noqa: B027
-        """In `plan`, look for what would stop every task. `python` is the version that the code needs, if any."""
+    def store_address(self) -> StoreAddress:
+        return default_address(self.store)
 
     def shared_folders(self, job: Job) -> list[str] | None:
         """The folders that its machines may have in common with Airflow. None means all."""
@@ -152,20 +144,46 @@ class Backend(ABC):
         per_job = ("capacity", "cache_wait", "hourly_price")
         return json.dumps({k: v for k, v in self.to_json().items() if k not in per_job}, sort_keys=True)
 
-    def release(self, store: Store, installation: str, folder: PlanFolder, job: Job, *, needed: bool) -> None:  # noqa: B027
-        """In `collect`, clear up after a stage. `needed` says that a later one will run on this back end."""
 
-    def sweep(self, store: Store, installation: str, *, dry_run: bool) -> list[str]:
-        """Remove this installation's machines or pods that no attempt needs, and describe each."""
-        return []
+class Platform(ABC, Generic[B]):
+    """Tasks, the triggerer and the API server all load it, so it should import a heavy client only to use it."""
+
+    doctor_idle_timeout: ClassVar[float | None] = 5
+    """For the machine that `doctor` starts, which must end soon after `release`."""
+
+    def __init__(self, backend: B) -> None:
+        self.backend = backend
 
     @abstractmethod
     def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
         """What the stage's code would run in now, apart from what travels with it."""
 
     @abstractmethod
-    def store_address(self) -> StoreAddress: ...
-
-    @abstractmethod
     def driver(self, site: Site, job: Job) -> Driver:
         """It is made in a thread of the triggerer, where connections can be looked up."""
+
+    def preflight(self, job: Job, python: str | None) -> None:
+        """In `plan`, look for what would stop every task. `python` is the version that the code needs, if any."""
+
+    def release(self, store: Store, installation: str, folder: PlanFolder, job: Job, *, needed: bool) -> None:
+        """In `collect`, clear up after a stage. `needed` says that a later one will run on this back end."""
+
+    def sweep(self, store: Store, installation: str, *, dry_run: bool) -> list[str]:
+        """Remove this installation's machines or pods that no attempt needs, and describe each."""
+        return []
+
+    def console_link(self, store: Store, plan: Plan, attempt: AttemptRef, machine: str) -> str:
+        """The URL of a page about the attempt's pod or machine, if there is one."""
+        return ""
+
+    def remaining(self, store: Store, installation: str, job: Job) -> list[str] | None:
+        """The machines that still run for a job, by name. With None, `doctor` waits for the worker to sign off."""
+        return None
+
+    def doctor_script(self) -> str:
+        """Python that `doctor` runs on a machine. It sets `finding`, for `judge_finding`."""
+        return ""
+
+    def judge_finding(self, finding: object) -> str:
+        """A remark for the user, if any. Raises `ConfigError` if something must be mended."""
+        return ""

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import attrs
+
 from stagewise import checks
+from stagewise.backends.options import Options, option
 from stagewise_worker.common.errors import ConfigError
 
 
-@dataclass(frozen=True)
-class Capacity:
+@attrs.frozen(slots=False)
+class Capacity(Options):
     """CPUs and GPUs shared fairly by every stage that names them on one store. One left out has no limit."""
 
-    name: str
-    _: KW_ONLY
-    cpus: float | None = None
-    gpus: int | None = None
+    name: str = option(checks.text, kw_only=False)
+    cpus: float | None = option(checks.cpus)
+    gpus: int | None = option(checks.whole(0))
 
-    def __post_init__(self) -> None:
-        rules = {
-            "name": checks.text,
-            "cpus": checks.optional(checks.cpus),
-            "gpus": checks.optional(checks.whole(0)),
-        }
-        vars(self).update(checks.check_all("Capacity", vars(self), rules))
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
         if self.cpus is None and self.gpus is None:
             raise ConfigError(f"Capacity({self.name!r}) limits nothing. Give it cpus=, gpus= or both.")
 
@@ -33,7 +29,6 @@ class Capacity:
 def check_capacity(name: str, value: Any) -> Capacity:
     """A connection gives one as a dict."""
     if isinstance(value, Mapping) and "name" in value:
-        checks.check_names("Capacity", value, ("name", "cpus", "gpus"))
         return Capacity(**value)
     return value if isinstance(value, Capacity) else checks.refuse(name, value, 'Capacity("lab", cpus=64)')
 

@@ -125,7 +125,9 @@ class Follower:
         key = self._address, installation, backend.driver_key(job)
         with _lock:
             while key not in _watchers or not _watchers[key].add(pursuit):
-                _watchers[key] = Watcher(task.store, installation, lambda site: backend.driver(site, job))
+                _watchers[key] = Watcher(
+                    task.store, installation, lambda site: backend.platform.driver(site, job)
+                )
                 _watchers[key].start()
             return _watchers[key], pursuit
 

@@ -67,7 +67,7 @@ class CollectOperator(StageOperator):
         )
         try:
             backend = backend_from_json(summary.job.backend)
-            backend.release(store, summary.plan.installation, folder, summary.job, needed=needed)
+            backend.platform.release(store, summary.plan.installation, folder, summary.job, needed=needed)
         except Exception as error:
             self.log.warning(
                 "The stage's machines could not be released now, and will end by themselves: %s", error

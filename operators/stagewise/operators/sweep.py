@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def sweep(backend: Backend, installation: str, *, dry_run: bool) -> tuple[list[str], list[str]]:
     """The orphans, and the lines that report them."""
-    orphans = backend.sweep(backend.store_address().open(), installation, dry_run=dry_run)
+    orphans = backend.platform.sweep(backend.store_address().open(), installation, dry_run=dry_run)
     headline = f"{'Would remove' if dry_run else 'Removed'} {count_text(len(orphans), 'orphan')}."
     return orphans, [headline, *(f"  {orphan}" for orphan in orphans)]
 

@@ -31,7 +31,7 @@ def store_job(
         recipe.target, pickler, needs, reuse=draft.reuse is not None, remote=draft.shared_folders is not None
     )
     env = {**code.variables, **draft.env}
-    environment = recipe.backend.environment(
+    environment = recipe.backend.platform.environment(
         dataclasses.replace(draft, env=env), recipe.folder.roots, recipe.target.command
     )
     if draft.reuse is not None and environment.unknown:
@@ -58,7 +58,7 @@ def store_job(
     )
     recipe.backend.check(job)
     if preflight:
-        recipe.backend.preflight(job, code.python)
+        recipe.backend.platform.preflight(job, code.python)
     key = folder.job(digest(job.to_bytes(), 32))
     if store.stat(key) is None:
         _store_worker(store, job.worker, worker)

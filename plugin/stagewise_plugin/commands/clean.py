@@ -16,16 +16,19 @@ _STORE = Arg(("--store",), help="A store that no connection names, as a path or 
 
 @_shared.command
 def run(arguments: Namespace) -> None:
-    from stagewise import checks
+    from stagewise import checks, settings
     from stagewise.storage.address import StoreAddress
     from stagewise.storage.retention import clean
+    from stagewise_plugin import lookups
 
     older_than = checks.age("--older-than", arguments.older_than)
     addresses = [StoreAddress(checks.store_url("--store", arguments.store))] if arguments.store else []
     if arguments.conn_ids or not addresses:
-        addresses += [backend.store_address() for backend in _shared.backends(arguments.conn_ids).values()]
+        addresses += [
+            settings.find_backend(id).store_address() for id in arguments.conn_ids or lookups.connections()
+        ]
     for address in {address.url: address for address in addresses}.values():
-        lines = clean(address.open(), _shared.installation(), older_than, _is_live, dry_run=arguments.dry_run)
+        lines = clean(address.open(), lookups.installation(), older_than, _is_live, dry_run=arguments.dry_run)
         print("\n".join(lines), flush=True)
 
 

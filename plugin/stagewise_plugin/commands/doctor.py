@@ -13,11 +13,12 @@ from stagewise_plugin.commands import _shared
 @_shared.command
 def run(arguments: Namespace) -> None:
     from stagewise import settings
+    from stagewise_plugin import lookups
     from stagewise_plugin.doctor.checkup import Checkup
 
     options = {"image": arguments.image, "gpu": arguments.gpu}
     checkup = Checkup(
-        _shared.installation(), options, arguments.timeout, lambda line: print(line, flush=True)
+        lookups.installation(), options, arguments.timeout, lambda line: print(line, flush=True)
     )
     if not checkup.run(lambda: settings.find_backend(arguments.conn_id)):
         sys.exit(1)

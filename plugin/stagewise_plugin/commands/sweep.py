@@ -14,10 +14,11 @@ from stagewise_plugin.commands import _shared
 def run(arguments: Namespace) -> None:
     from stagewise import settings
     from stagewise.operators.sweep import sweep
+    from stagewise_plugin import lookups
     from stagewise_worker.common.errors import StagewiseError
 
-    installation, failed = _shared.installation(), []
-    for conn_id in _shared.connections(arguments.conn_ids):
+    installation, failed = lookups.installation(), []
+    for conn_id in arguments.conn_ids or lookups.connections():
         try:
             _, lines = sweep(settings.find_backend(conn_id), installation, dry_run=arguments.dry_run)
         except StagewiseError as error:  # One broken connection must not shield another's orphans.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import shutil
 import sys
 import tempfile
@@ -14,7 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stagewise import ComputeEngine
+import attrs
+
 from stagewise.backends.base import Backend
 from stagewise.definition import options
 from stagewise.definition.target import Target
@@ -44,6 +44,7 @@ class Checkup:
     """Each step gives what it found, or raises."""
 
     _backend: Backend
+    _script: str
     _store: Store
     _verdict: Verdict
     _answer: dict[str, Any]
@@ -85,12 +86,13 @@ class Checkup:
 
     def _connection(self, backend: Backend) -> str:
         # A label of its own gives it a fleet of its own, so that a machine really boots, and none in use is ended.
-        self._backend = dataclasses.replace(
+        self._backend = attrs.evolve(
             backend,
             labels={**(backend.labels or {}), "doctor": self._run.run_id},
             start_timeout=self._timeout,
-            idle_timeout=None if isinstance(backend, ComputeEngine) else 5,
+            idle_timeout=backend.platform.doctor_idle_timeout,
         )
+        self._script = backend.platform.doctor_script()
         return f"It describes a {type(backend).__name__} back end."
 
     def _credentials(self) -> str:
@@ -123,14 +125,8 @@ class Checkup:
             shutil.copy(probe.__file__, Path(folder, "doctors_call.py"))
             given = options.checked("doctor", {**self._given, "cpu": 0.25, "timeout": 30})
             recipe = Recipe(Target.of("doctors_call:probe"), given, self._backend, DagFolder([folder]))
-            self._planned = write_plan(
-                self._store, self._run, recipe, {"ends_itself": self._creates_vms}, Single()
-            )
+            self._planned = write_plan(self._store, self._run, recipe, {"script": self._script}, Single())
         return "The back end accepts the call."
-
-    @property
-    def _creates_vms(self) -> bool:
-        return isinstance(self._backend, ComputeEngine) and not self._backend.instances
 
     def _launch(self) -> str:
         assert self._planned
@@ -159,9 +155,7 @@ class Checkup:
             raise ConfigError(self._verdict.message)
         manifest = Collection(self._store, self._planned[0]).publish()
         self._answer = open_manifest(self._backend.store_address(), manifest)
-        image = (
-            self._given.get("image") or getattr(self._backend, "image", None) or "the machine's own Python"
-        )
+        image = self._planned[2].runs_in.image or "the machine's own Python"
         return f"The worker ran with {image}, on {self._answer['machine']}."
 
     def _python(self) -> str:
@@ -184,7 +178,8 @@ class Checkup:
         assert self._planned
         folder, _, job = self._planned
         Collection(self._store, folder)  # Closes an attempt that Ctrl-C has left open.
-        self._backend.release(self._store, self._run.installation, folder, job, needed=False)
+        platform = self._backend.platform
+        platform.release(self._store, self._run.installation, folder, job, needed=False)
         deadline = time.monotonic() + _CLEAN_UP_SECONDS
         while (left := self._remaining(folder, job)) and time.monotonic() < deadline:
             time.sleep(2 * self._store.pace)
@@ -193,21 +188,12 @@ class Checkup:
             raise ConfigError(
                 f"{', '.join(left)} did not end. Run `airflow stagewise sweep`, and check again."
             )
-        if self._answer.get("may_delete") is False:
-            raise ConfigError(
-                "Airflow deleted the VM, but it could not have deleted itself. "
-                "Grant its service account compute.instances.delete."
-            )
-        unknown = self._creates_vms and self._answer and self._answer["may_delete"] is None
-        return "Nothing is left running." + " Google would not say whether a VM may delete itself." * bool(
-            unknown
-        )
+        remark = platform.judge_finding(self._answer["finding"]) if self._answer and self._script else ""
+        return f"Nothing is left running. {remark}".rstrip()
 
     def _remaining(self, folder: PlanFolder, job: Job) -> list[str]:
-        if isinstance(self._backend, ComputeEngine):
-            from stagewise.backends.compute_engine.platform import remaining
-
-            return remaining(self._backend, self._store, self._run.installation, job)
+        if (known := self._backend.platform.remaining(self._store, self._run.installation, job)) is not None:
+            return known
         task = Task(self._store, folder, 0)
         task.catch_up()
         process = task.state.attempt and task.state.attempt.start and task.state.attempt.start["by"]

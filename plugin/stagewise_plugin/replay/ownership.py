@@ -11,9 +11,9 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from stagewise import settings
-from stagewise.backends.local.config import Local
+from stagewise.backends.base import default_address
 from stagewise.storage.address import StoreAddress
-from stagewise_plugin.commands._shared import connections, installation
+from stagewise_plugin.lookups import connections, installation
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.layout import PlanFolder, is_plan_of
 
@@ -42,8 +42,8 @@ def _choices(dag_id: str, run_id: str, stage: str) -> set[str]:
 def _stores(choice: str) -> Iterator[str]:
     kind, _, name = choice.partition(" ")
     if kind == "store":
-        yield Local(store=name or None).store_address().url
+        yield default_address(name).url
         return
-    for id in [name] if kind == "connection" else [*connections(()), settings.DEFAULT_CONNECTION]:
+    for id in [name] if kind == "connection" else [*connections(), settings.DEFAULT_CONNECTION]:
         with suppress(ConfigError):
             yield settings.find_backend(id).store_address().url

@@ -154,10 +154,10 @@ def a_sweep_removes_only_this_installations_pods_whose_attempts_are_over(lab, ne
     planless.store.delete(planless.folder.plan)
     for stage in (done, foreign):
         lab.wait_for_success(plan=stage.folder.id)
-    listed = ours.backend.sweep(done.store, ours.installation, dry_run=True)
+    listed = ours.backend.platform.sweep(done.store, ours.installation, dry_run=True)
     assert sorted(line.partition(" (")[2] for line in listed) == ["its attempt is over)", "its plan is gone)"]
     assert not any("deletionTimestamp" in pod["metadata"] for pod in lab.pods(installation=ours.installation))
-    assert ours.backend.sweep(done.store, ours.installation, dry_run=False) == listed
+    assert ours.backend.platform.sweep(done.store, ours.installation, dry_run=False) == listed
     for stage in (done, planless):
         lab.wait_for_no_pods(plan=stage.folder.id)
     assert lab.pods(plan=busy.folder.id) and lab.pods(plan=foreign.folder.id)

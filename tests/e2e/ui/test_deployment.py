@@ -3,8 +3,7 @@ import re
 
 from playwright.sync_api import expect
 
-from stagewise.backends.connection import filled_in
-from stagewise.backends.registry import backend_from_json
+from stagewise.backends.registry import backend_from_json, filled_in
 
 
 def test_each_services_own_health_check_passes(airflow):

@@ -12,7 +12,6 @@ from devtools.waiting import wait_for
 from stagewise import Local, current
 from stagewise.backends.compute_engine.borrowed import CLAIM, SAVED
 from stagewise.backends.compute_engine.client import Client
-from stagewise.backends.compute_engine.platform import ledger_key
 from stagewise.backends.compute_engine.vm.request import bulk_insert
 from stagewise.backends.compute_engine.vm.script import Boot
 from stagewise_plugin.doctor.checkup import Checkup
@@ -125,7 +124,7 @@ def test_a_vm_that_may_not_delete_itself_stays_on_until_google_deletes_it(projec
 def leave_once_created(project, rig, backend, case):
     """Create a VM as a watcher would, with none to look after it."""
     stage = rig.plan(["true"], on=backend)
-    boot = Boot(backend, rig.installation, ledger_key(backend, rig.installation, stage.job), stage.job.worker)
+    boot = backend.platform.boot(rig.installation, stage.job)
     shape = {
         "machine_type": "e2-standard-2",
         "gpu_type": None,

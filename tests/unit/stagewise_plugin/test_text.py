@@ -1,10 +1,5 @@
-import dataclasses
-
 import pytest
 
-from stagewise.backends.connection import filled_in
-from stagewise.backends.registry import BACKENDS, backend_from_json
-from stagewise_plugin.form import FORM
 from stagewise_plugin.status.masking import masked
 from stagewise_plugin.status.terminal import summary, time_text
 
@@ -38,18 +33,3 @@ def test_a_calls_text_cannot_steer_the_terminal():
 def test_times_are_short():
     times = [0.0042, 0.0999, 12.3, 59.7, 3599.9, 90_000]
     assert list(map(time_text, times)) == ["4.2 ms", "0.1 s", "12 s", "1 min 0 s", "1 h 0 min", "25 h 0 min"]
-
-
-def test_the_form_has_only_real_arguments_and_all_required_ones():
-    fields = [field for backend in BACKENDS.values() for field in dataclasses.fields(backend)]
-    form = FORM["conn-fields"]
-    assert {field.name for field in fields if field.metadata["example"]} <= form.keys()
-    assert form.keys() - {field.name for field in fields} == {"backend"}
-    assert form["backend"]["schema"]["enum"] == list(BACKENDS)
-
-
-def test_blank_fields_of_other_back_ends_are_ignored():
-    blank = {**dict.fromkeys(FORM["conn-fields"]), "spot": False, "zones": [], "image": ""}
-    assert backend_from_json(filled_in({**blank, "backend": "local", "gpus": 0})) == BACKENDS["local"]()
-    kept = {"backend": "compute_engine", "on_demand_after": None, "external_ip": False}
-    assert filled_in(kept) == kept

@@ -11,18 +11,11 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING
 
+from stagewise.backends.base import Json
 from stagewise.backends.compute_engine import faults
-from stagewise.backends.compute_engine.client import (
-    STOPPED,
-    STOPPING,
-    Client,
-    Json,
-    errors_of,
-    is_busy,
-    last_part,
-)
+from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, errors_of, is_busy, last_part
+from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.faults import Fault
 from stagewise.backends.compute_engine.provider import VmProvider
 from stagewise.backends.compute_engine.vm.request import SCRIPT, metadata_of
@@ -35,9 +28,6 @@ from stagewise.engine.ledgers.ledger import Sheet
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.protocol.documents import Job
-
-if TYPE_CHECKING:
-    from stagewise.backends.compute_engine.config import ComputeEngine
 
 CLAIM, SAVED = "stagewise-claim", "stagewise-saved-script"
 CLAIM_SECONDS = 600

@@ -6,24 +6,21 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from google.cloud import compute_v1
-from google.protobuf import json_format
-
+from stagewise.backends.base import Json
+from stagewise.backends.compute_engine.config import ComputeEngine
+from stagewise.backends.compute_engine.faults import explain
 from stagewise.storage.credentials import as_api_error, google_credentials
+from stagewise_worker.common.errors import ConfigError, TemporaryError
 from stagewise_worker.google.faults import ApiError
 
-if TYPE_CHECKING:
-    from stagewise.backends.compute_engine.config import ComputeEngine
-
-Json = dict[str, Any]
 STOPPED = ("TERMINATED", "STOPPED")
 STOPPING = ("PENDING_STOP", "STOPPING", "DEPROVISIONING")
-_ONCE: dict[str, Any] = {"timeout": 30, "retry": None}
+_ONCE = {"timeout": 30, "retry": None}
 _CONSOLE_BYTES = 64 << 10
 
 
@@ -64,7 +61,7 @@ class Client:
 
     def create(self, zone: str, body: Json, order: str) -> Json:
         """Sent again with the same `order`, it gives the same operation."""
-        resource = compute_v1.BulkInsertInstanceResource.from_json(
+        resource = _compute().BulkInsertInstanceResource.from_json(
             json.dumps(body), ignore_unknown_fields=True
         )
         return self._change("bulk_insert", zone, order, bulk_insert_instance_resource_resource=resource)
@@ -130,7 +127,7 @@ class Client:
         return self._change("start", zone, boot, instance=name)
 
     def stop(self, zone: str, name: str, *, local_ssd: bool) -> None:
-        discard: dict[str, Any] = {"discard_local_ssd": True} if local_ssd else {}
+        discard: Json = {"discard_local_ssd": True} if local_ssd else {}
         self._change("stop", zone, instance=name, **discard)
 
     def set_metadata(self, zone: str, name: str, items: Mapping[str, str], fingerprint: str) -> Json:
@@ -155,10 +152,20 @@ class Client:
     def _call(self, service: str, method: str, **request: Any) -> Any:
         if service not in self._services:
             options = {"api_endpoint": os.environ.get("STAGEWISE_GOOGLE_ENDPOINT") or None}
-            make = getattr(compute_v1, f"{service}Client")
+            make = getattr(_compute(), f"{service}Client")
             self._services[service] = make(credentials=self._credentials, client_options=options)
         with as_api_error():
             return getattr(self._services[service], method)({"project": self.project, **request}, **_ONCE)
+
+
+@contextmanager
+def connected(backend: ComputeEngine) -> Iterator[Client]:
+    """A client whose errors name their fix, and are final unless trying again could help."""
+    try:
+        with closing(Client(backend)) as client:
+            yield client
+    except ApiError as error:
+        raise (TemporaryError if error.passing else ConfigError)(explain(error, backend.project)) from error
 
 
 def errors_of(operation: Json) -> list[Json]:
@@ -182,5 +189,14 @@ def _listed(vm: Any) -> Listed:
     return Listed(vm.name, last_part(vm.zone), vm.status, dict(vm.labels))
 
 
+def _compute() -> Any:
+    """Importing it takes seconds, which the API server and most `collect` tasks need not spend."""
+    from google.cloud import compute_v1
+
+    return compute_v1
+
+
 def _json(message: Any) -> Json:
+    from google.protobuf import json_format
+
     return dict(json_format.MessageToDict(type(message).pb(message)))

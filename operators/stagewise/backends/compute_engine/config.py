@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import attrs
 
 from stagewise import checks
-from stagewise.backends.base import movable, option
 from stagewise.backends.google import GoogleBackend
+from stagewise.backends.options import option
 from stagewise_worker.common.errors import ConfigError
-from stagewise_worker.protocol.documents import Environment
-
-if TYPE_CHECKING:
-    from stagewise.engine.driver import Driver, Site
-    from stagewise_worker.protocol.documents import Job
-    from stagewise_worker.protocol.layout import PlanFolder
-    from stagewise_worker.stores.base import Store
+from stagewise_worker.protocol.documents import Job
 
 _NAME = "[a-z]([-a-z0-9]{0,61}[a-z0-9])?"
 _IN_PROJECT = r"(https://(www|compute)\.googleapis\.com/compute/v1/)?(projects/[^/\s]+/)?"
@@ -70,20 +64,26 @@ def _labels(name: str, value: Any) -> dict[str, str]:
 _image = _like(r"[a-zA-Z0-9][\w./:@-]*", 'an image such as "europe-docker.pkg.dev/acme/ml/train:7"')
 
 
-@dataclass(frozen=True, kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class ComputeEngine(GoogleBackend):
     """Runs calls on VMs that it creates and deletes, or on the stopped `instances`, which it starts and stops."""
 
     kind = "compute_engine"
+    platform_class = "stagewise.backends.compute_engine.platform:ComputeEnginePlatform"
 
     store: str = option(checks.store_url, example='"gs://acme-stagewise"')
     zones: str | list[str] = option(
         _each(_like(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", 'zones such as "europe-west1-b"')),
         example='["europe-west1-b"]',
+        hint="One a line.",
     )
-    image: str | None = option(_image)
+    image: str | None = option(_image, label="Image", hint="The container image that calls run in.")
     python: str | None = option(checks.text)
-    machine_type: str | None = option(_like(_NAME, 'a name such as "n2-standard-8"'))
+    machine_type: str | None = option(
+        _like(_NAME, 'a name such as "n2-standard-8"'),
+        label="Machine type",
+        hint="Default: chosen to fit the calls.",
+    )
     disk: int | str | None = option(checks.size)
     subnetwork: str | None = option(
         _like(
@@ -95,7 +95,9 @@ class ComputeEngine(GoogleBackend):
     service_account: str | None = option(
         _like(
             r"[^@\s]+@\S+\.gserviceaccount\.com", 'an address such as "worker@acme.iam.gserviceaccount.com"'
-        )
+        ),
+        label="Service account",
+        hint="Of the pods, or of the VMs.",
     )
     instance_template: str | None = option(
         _like(
@@ -107,8 +109,8 @@ class ComputeEngine(GoogleBackend):
     labels: dict[str, str] | None = option(_labels)
     cache_dir: str | None = option(_like("/[^:\0]+", "an absolute path on the VM, without a colon"))
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
         if not self.store.startswith("gs://"):
             raise ConfigError(
                 f'ComputeEngine: VMs cannot reach {self.store}. Give a store such as "gs://acme-stagewise".'
@@ -119,9 +121,9 @@ class ComputeEngine(GoogleBackend):
             )
         if self.disk and not _DISKS[0] <= int(self.disk) <= _DISKS[1]:
             raise ConfigError('ComputeEngine: give a disk from "10G" to "64Ti", as Google requires.')
-        if self.instances and (
-            unused := [n for n in _FOR_NEW_VMS if vars(self)[n] != getattr(ComputeEngine, n)]
-        ):
+        defaults = attrs.fields_dict(ComputeEngine)
+        unused = [name for name in _FOR_NEW_VMS if getattr(self, name) != defaults[name].default]
+        if self.instances and unused:
             raise ConfigError(
                 f"ComputeEngine: instances= uses VMs as they are, so leave out {', '.join(unused)}."
             )
@@ -132,13 +134,6 @@ class ComputeEngine(GoogleBackend):
     def shared_folders(self, job: Job) -> list[str]:
         # Your own VM may mount anything, and a container on it sees none of that.
         return ["/"] if self.instances and not self.image_for(job) else []
-
-    def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
-        image = self.image_for(job)
-        unknown = (
-            movable([image]) if image else "it cannot see what the VMs' own Python has installed. Give image="
-        )
-        return Environment(image, self.python, unknown=unknown)
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -164,26 +159,5 @@ class ComputeEngine(GoogleBackend):
                     f"{name}= names {', '.join(unknown)}, which is not in instances={self.instances}."
                 )
 
-    def preflight(self, job: Job, python: str | None) -> None:
-        from stagewise.backends.compute_engine import platform
-
-        platform.preflight(self, job)
-
     def driver_key(self, job: Job) -> str:
         return super().driver_key(job) + job.worker
-
-    def driver(self, site: Site, job: Job) -> Driver:
-        from stagewise.backends.compute_engine import platform
-
-        return platform.fleet(self, site, job)
-
-    def release(self, store: Store, installation: str, folder: PlanFolder, job: Job, *, needed: bool) -> None:
-        if not needed and self.idle_timeout is None:
-            from stagewise.backends.compute_engine import platform
-
-            platform.release(self, store, installation, folder, job)
-
-    def sweep(self, store: Store, installation: str, *, dry_run: bool) -> list[str]:
-        from stagewise.backends.compute_engine.sweep import sweep
-
-        return sweep(self, store, installation, dry_run=dry_run)

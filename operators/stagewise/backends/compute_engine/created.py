@@ -14,8 +14,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from stagewise.backends.base import Json
 from stagewise.backends.compute_engine import faults
-from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, Json, Listed, errors_of
+from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, Listed, errors_of
 from stagewise.backends.compute_engine.faults import Fault
 from stagewise.backends.compute_engine.provider import VmProvider, reasons
 from stagewise.backends.compute_engine.vm import request, shapes

@@ -1,92 +1,113 @@
-"""What `ComputeEngine` does in plan, in the triggerer and in collect. Importing it loads Google's client."""
+"""What `ComputeEngine` asks of Google: in `plan`, in the triggerer, in `collect` and for the commands."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from importlib import resources
 
-from stagewise.backends.compute_engine import borrowed
-from stagewise.backends.compute_engine.client import STOPPED, Client
+from stagewise.backends.base import Platform, movable
+from stagewise.backends.compute_engine import borrowed, sweep
+from stagewise.backends.compute_engine.client import STOPPED, Client, connected
+from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.created import CreatedVms, run_of
-from stagewise.backends.compute_engine.faults import explain
 from stagewise.backends.compute_engine.vm.catalog import Catalog
 from stagewise.backends.compute_engine.vm.request import fleet_labels
 from stagewise.backends.compute_engine.vm.script import Boot
-from stagewise.backends.fleet.driver import EMPTY, Fleet, Machine, busy_machines, fleet_ledger
+from stagewise.backends.fleet.driver import EMPTY, Fleet, Machine, all_machines, busy_machines, fleet_ledger
+from stagewise.engine.driver import Site
 from stagewise.engine.ledgers.ledger import Ledger, Sheet
 from stagewise_worker.common.backoff import retrying
-from stagewise_worker.common.errors import ConfigError, TemporaryError
-from stagewise_worker.google.faults import ApiError
-
-if TYPE_CHECKING:
-    from stagewise.backends.compute_engine.config import ComputeEngine
-    from stagewise.engine.driver import Site
-    from stagewise_worker.protocol.documents import Job
-    from stagewise_worker.protocol.layout import PlanFolder
-    from stagewise_worker.stores.base import Store
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.protocol.documents import Environment, Job, Plan
+from stagewise_worker.protocol.layout import AttemptRef, PlanFolder
+from stagewise_worker.stores.base import Store
 
 
-@contextmanager
-def connected(backend: ComputeEngine) -> Iterator[Client]:
-    """A client whose errors name their fix, and are final unless trying again could help."""
-    try:
-        with closing(Client(backend)) as client:
-            yield client
-    except ApiError as error:
-        raise (TemporaryError if error.passing else ConfigError)(explain(error, backend.project)) from error
+class ComputeEnginePlatform(Platform[ComputeEngine]):
+    doctor_idle_timeout = None  # `release` ends VMs only if there is none.
 
+    def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
+        image = self.backend.image_for(job)
+        unknown = (
+            movable([image]) if image else "it cannot see what the VMs' own Python has installed. Give image="
+        )
+        return Environment(image, self.backend.python, unknown=unknown)
 
-def preflight(backend: ComputeEngine, job: Job) -> None:
-    needs = {"cpus": job.cpu, "gpus": job.gpus, "memory": max(job.memory, default=0)}
-    with connected(backend) as client:
-        if backend.instances:
-            borrowed.serving(retrying(lambda: borrowed.find_instances(client, backend)), job, needs)
-        else:
-            retrying(lambda: Catalog.load(client, backend)).options(needs, job.gpu_type, job.workers)
+    def preflight(self, job: Job, python: str | None) -> None:
+        backend, needs = (
+            self.backend,
+            {"cpus": job.cpu, "gpus": job.gpus, "memory": max(job.memory, default=0)},
+        )
+        with connected(backend) as client:
+            if backend.instances:
+                borrowed.serving(retrying(lambda: borrowed.find_instances(client, backend)), job, needs)
+            else:
+                retrying(lambda: Catalog.load(client, backend)).options(needs, job.gpu_type, job.workers)
 
+    def boot(self, installation: str, job: Job) -> Boot:
+        key = fleet_ledger(installation, self.backend.kind, self.backend.driver_key(job))
+        return Boot(self.backend, installation, key, job.worker)
 
-def ledger_key(backend: ComputeEngine, installation: str, job: Job) -> str:
-    return fleet_ledger(installation, backend.kind, backend.driver_key(job))
+    def driver(self, site: Site, job: Job) -> Fleet:
+        boot = self.boot(site.installation, job)
+        provider = borrowed.BorrowedVms if self.backend.instances else CreatedVms
+        return Fleet(site, boot.ledger_key, provider(boot, site, Client(self.backend)))
 
+    def release(self, store: Store, installation: str, folder: PlanFolder, job: Job, *, needed: bool) -> None:
+        """End the VMs that this run was the last to use, unless another stage is using or awaiting them."""
+        if needed or self.backend.idle_timeout is not None:
+            return
 
-def fleet(backend: ComputeEngine, site: Site, job: Job) -> Fleet:
-    boot = Boot(backend, site.installation, ledger_key(backend, site.installation, job), job.worker)
-    provider = borrowed.BorrowedVms if backend.instances else CreatedVms
-    return Fleet(site, boot.ledger_key, provider(boot, site, Client(backend)))
+        def dismiss(ledger: Sheet) -> None:
+            busy = busy_machines(ledger, apart_from=folder.path)
+            for id, machine in ledger["machines"].items():
+                kept = machine["up"] and run_of(machine["plan"]) == run_of(folder.path)
+                if (kept or machine["plan"] == folder.path) and id not in busy:
+                    machine.update(dismissed=True, released=folder.id)
 
+        machines = Ledger(store, self.boot(installation, job).ledger_key, EMPTY).insist(dismiss)["machines"]
+        released = {id: machine for id, machine in machines.items() if machine.get("released") == folder.id}
+        if released:
+            with connected(self.backend) as client, ThreadPoolExecutor(8) as pool:
+                end = _hand_back if self.backend.instances else _delete
+                list(pool.map(lambda id: retrying(lambda: end(client, id, released[id])), released))
 
-def release(backend: ComputeEngine, store: Store, installation: str, folder: PlanFolder, job: Job) -> None:
-    """End the VMs that this run was the last to use, unless another stage is using or awaiting them."""
+    def sweep(self, store: Store, installation: str, *, dry_run: bool) -> list[str]:
+        return sweep.sweep(self.backend, store, installation, dry_run=dry_run)
 
-    def dismiss(ledger: Sheet) -> None:
-        busy = busy_machines(ledger, apart_from=folder.path)
-        for id, machine in ledger["machines"].items():
-            kept = machine["up"] and run_of(machine["plan"]) == run_of(folder.path)
-            if (kept or machine["plan"] == folder.path) and id not in busy:
-                machine.update(dismissed=True, released=folder.id)
+    def console_link(self, store: Store, plan: Plan, attempt: AttemptRef, machine: str) -> str:
+        zones = self.backend.zones
+        if len(zones) > 1:
+            known = all_machines(store, plan.installation, self.backend.kind).values()
+            zones = [each["zone"] for each in known if each["name"] == machine]
+        if not zones:  # The VM has gone, and its own page with it.
+            return self.backend.console_url("compute", "instances")
+        return self.backend.console_url("compute", "instancesDetail", "zones", zones[0], "instances", machine)
 
-    machines = Ledger(store, ledger_key(backend, installation, job), EMPTY).insist(dismiss)["machines"]
-    released = {id: machine for id, machine in machines.items() if machine.get("released") == folder.id}
-    if released:
-        with connected(backend) as client, ThreadPoolExecutor(8) as pool:
-            end = _hand_back if backend.instances else _delete
-            list(pool.map(lambda id: retrying(lambda: end(client, id, released[id])), released))
+    def remaining(self, store: Store, installation: str, job: Job) -> list[str]:
+        boot = self.boot(installation, job)
+        with connected(self.backend) as client:
+            if not self.backend.instances:
+                return [vm.name for zone in self.backend.zones for vm in client.vms(zone, fleet_labels(boot))]
+            machines = Ledger(store, boot.ledger_key, EMPTY).read()["machines"]
+            vms = {id: client.find(machine["zone"], machine["name"]) for id, machine in machines.items()}
+            running = {id: vm for id, vm in vms.items() if vm and vm["status"] not in STOPPED}
+            return [
+                vm["name"] for id, vm in running.items() if borrowed.is_our_boot(client, vm, id, machines[id])
+            ]
 
+    def doctor_script(self) -> str:
+        script = resources.files(f"{__package__}.vm").joinpath("may_delete_itself.py")
+        return "" if self.backend.instances else script.read_text()
 
-def remaining(backend: ComputeEngine, store: Store, installation: str, job: Job) -> list[str]:
-    """The names of a fleet's VMs that still exist; or of the user's own, that still run for it."""
-    boot = Boot(backend, installation, ledger_key(backend, installation, job), job.worker)
-    with connected(backend) as client:
-        if not backend.instances:
-            return [vm.name for zone in backend.zones for vm in client.vms(zone, fleet_labels(boot))]
-        machines = Ledger(store, boot.ledger_key, EMPTY).read()["machines"]
-        vms = {id: client.find(machine["zone"], machine["name"]) for id, machine in machines.items()}
-        running = {id: vm for id, vm in vms.items() if vm and vm["status"] not in STOPPED}
-        return [
-            vm["name"] for id, vm in running.items() if borrowed.is_our_boot(client, vm, id, machines[id])
-        ]
+    def judge_finding(self, finding: object) -> str:
+        if finding is False:
+            raise ConfigError(
+                "Airflow deleted the VM, but it could not have deleted itself. "
+                "Grant its service account compute.instances.delete."
+            )
+        return "" if finding else "Google would not say whether a VM may delete itself."
 
 
 def _delete(client: Client, id: str, machine: Machine) -> None:

@@ -5,21 +5,17 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from stagewise.backends.compute_engine import borrowed
-from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, is_busy
+from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, connected, is_busy
+from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.faults import explain
-from stagewise.backends.compute_engine.platform import connected
 from stagewise.backends.compute_engine.vm import request
-from stagewise.backends.fleet.driver import Machine, last_heard, ledgers, why_abandoned
+from stagewise.backends.fleet.driver import Machine, all_machines, last_heard, why_abandoned
 from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import ConfigError, TemporaryError
 from stagewise_worker.google.faults import ApiError
-
-if TYPE_CHECKING:
-    from stagewise.backends.compute_engine.config import ComputeEngine
-    from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import Store
 
 _Find = tuple[str, Callable[[], None]]
 """What it is, and how to remove it."""
@@ -101,5 +97,4 @@ class _Search:
         return self._backend.start_seconds
 
     def _machines(self) -> dict[str, Machine]:
-        fleets = ledgers(self._store, self._installation, self._backend.kind)
-        return {id: machine for _, ledger in fleets for id, machine in ledger["machines"].items()}
+        return all_machines(self._store, self._installation, self._backend.kind)

@@ -57,6 +57,11 @@ def ledgers(store: Store, installation: str, kind: str) -> Iterator[tuple[str, S
             yield entry.key, ledger
 
 
+def all_machines(store: Store, installation: str, kind: str) -> dict[str, Machine]:
+    fleets = ledgers(store, installation, kind)
+    return {id: machine for _, ledger in fleets for id, machine in ledger["machines"].items()}
+
+
 def last_heard(store: Store, installation: str) -> dict[str, float]:
     """When each worker last showed life, by its process id."""
     heard: dict[str, float] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from stagewise.backends.kubernetes.cluster.facts import Json
+from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.status import nodes
 from stagewise.engine.driver import Site
 from stagewise.engine.ledgers.ledger import Ledger, Sheet

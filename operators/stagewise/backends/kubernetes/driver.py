@@ -11,20 +11,18 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.cached_nodes import CachedNodes
 from stagewise.backends.kubernetes.cluster.api import PODS, SECRETS, Api, Fault
-from stagewise.backends.kubernetes.cluster.facts import Json
+from stagewise.backends.kubernetes.config import Kubernetes
 from stagewise.backends.kubernetes.pod import manifest
 from stagewise.backends.kubernetes.status import exits, pending
 from stagewise.backends.kubernetes.status.exits import RUNNING, Finding
 from stagewise.backends.kubernetes.status.view import View, Watches
 from stagewise.engine.driver import Driver, Launch, Sighting, Site
 from stagewise_worker.common.errors import ConfigError
-
-if TYPE_CHECKING:
-    from stagewise.backends.kubernetes.config import Kubernetes
 
 _CREATING = Finding(Sighting("queued", "its pod to be created"))
 _STOPPED = Sighting("ended")
@@ -101,10 +99,10 @@ class _Track:
 
 
 class PodDriver(Driver):
-    def __init__(self, backend: Kubernetes, site: Site) -> None:
+    def __init__(self, backend: Kubernetes, site: Site, api: Api) -> None:
         self._backend = backend
         self._site = site
-        self._api = Api(backend.connect)
+        self._api = api
         self._watches = Watches(self._api, site.installation, site.wake)
         self._cached_nodes = CachedNodes(site, backend.cache_key)
         # Not the watcher's pool: a slow cluster must not hold up the store.
@@ -116,7 +114,8 @@ class PodDriver(Driver):
 
     def sync(self, launches: Sequence[Launch]) -> dict[str, Sighting]:
         self._tracks = {
-            each.id: self._tracks.get(each.id) or _Track(manifest.pod_name(each)) for each in launches
+            each.id: self._tracks.get(each.id) or _Track(manifest.pod_name(each.plan, each.attempt))
+            for each in launches
         }
         for track in self._tracks.values():
             self._take_answer(track)

@@ -1,49 +1,133 @@
-"""What is asked of a cluster outside a trigger: checks before a stage, and clearing up after it."""
+"""What `Kubernetes` and `GKE` ask of a cluster: checks before a stage, its driver, and clearing up after it."""
 
 from __future__ import annotations
 
+import json
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
-from stagewise.backends.kubernetes.cluster.api import PODS, RBAC_FIX, Api, Fault
-from stagewise.backends.kubernetes.cluster.facts import Json
+from stagewise.backends.base import Json, Platform, movable
+from stagewise.backends.kubernetes import template
+from stagewise.backends.kubernetes.cluster.api import PODS, RBAC_FIX, Access, Api, Fault
+from stagewise.backends.kubernetes.cluster.facts import Cluster
+from stagewise.backends.kubernetes.config import GKE, Kubernetes
 from stagewise.backends.kubernetes.pod import manifest
 from stagewise.backends.kubernetes.status.exits import fading
-from stagewise.engine.driver import Launch
+from stagewise.engine.driver import Driver, Launch, Site
 from stagewise.engine.tasks.task import Task
 from stagewise_worker.common.errors import ConfigError, Damaged, NotFound, StagewiseError
-from stagewise_worker.protocol.documents import Job, Plan
-from stagewise_worker.protocol.layout import AttemptRef, PlanFolder
+from stagewise_worker.protocol.documents import Environment, Job, Plan
+from stagewise_worker.protocol.layout import AttemptRef, PlanFolder, digest
 from stagewise_worker.stores.base import Store
-
-if TYPE_CHECKING:
-    from stagewise.backends.kubernetes.config import Kubernetes
 
 RIGHTS = {"pods": ("create", "delete", "get", "list", "watch"), "events": ("list", "watch")}
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _log = logging.getLogger(__name__)
 
 
-def preflight(backend: Kubernetes, job: Job) -> None:
-    """Have the cluster judge a pod like the stage's, without creating it."""
-    api = Api(backend.connect)
-    plan = Plan("preflight", "preflight", "preflight", "preflight", 0, "", 1, 1)
-    attempt = AttemptRef(PlanFolder(f"preflight-{uuid.uuid4().hex[:16]}"), 0, 1)
-    launch = Launch(
-        attempt, plan, job, job.memory[0] if job.memory else None, 0, 0, started=False, stopping=False
-    )
-    try:
-        backend.check_cluster(job, api.cluster)
-        _check_rights(api, {**RIGHTS, "secrets": ("create",)} if job.vault else RIGHTS)
-        pod = manifest.build_pod(backend, api.cluster, launch)
-        api.call("POST", PODS, pod, dryRun="All", fieldValidation="Strict")
-    except Fault as fault:
-        if not fault.passing:
-            raise ConfigError(str(fault)) from None
-        _log.warning("The cluster cannot take a pod just now, so the stage's tasks will wait: %s", fault)
+class KubernetesPlatform(Platform[Kubernetes]):
+    def connect(self) -> Access:
+        from stagewise.backends.kubernetes.cluster.connect import connect
+
+        return connect(self.backend.kubernetes_conn_id, self.backend.given_namespace)
+
+    def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
+        pod, image = template.load(self.backend.pod_template), self.backend.image_for(job)
+        ours = template.first_container(pod)
+        others = [container for container in template.containers(pod) if container is not ours]
+        shaping = [ours.get(name) for name in ("env", "envFrom", "volumeMounts", "workingDir")]
+        contents = digest(
+            json.dumps([shaping, others, pod.get("spec", {}).get("volumes")], sort_keys=True), 32
+        )
+        return Environment(
+            image, self.backend.python, contents, movable([image, *(each.get("image") for each in others)])
+        )
+
+    def check_cluster(self, job: Job, cluster: Cluster) -> None:
+        """Refuse a stage that this cluster's node pools could never run."""
+
+    def preflight(self, job: Job, python: str | None) -> None:
+        """Have the cluster judge a pod like the stage's, without creating it."""
+        api = Api(self.connect)
+        plan = Plan("preflight", "preflight", "preflight", "preflight", 0, "", 1, 1)
+        attempt = AttemptRef(PlanFolder(f"preflight-{uuid.uuid4().hex[:16]}"), 0, 1)
+        launch = Launch(
+            attempt, plan, job, job.memory[0] if job.memory else None, 0, 0, started=False, stopping=False
+        )
+        try:
+            self.check_cluster(job, api.cluster)
+            _check_rights(api, {**RIGHTS, "secrets": ("create",)} if job.vault else RIGHTS)
+            pod = manifest.build_pod(self.backend, api.cluster, launch)
+            api.call("POST", PODS, pod, dryRun="All", fieldValidation="Strict")
+        except Fault as fault:
+            if not fault.passing:
+                raise ConfigError(str(fault)) from None
+            _log.warning("The cluster cannot take a pod just now, so the stage's tasks will wait: %s", fault)
+
+    def driver(self, site: Site, job: Job) -> Driver:
+        from stagewise.backends.kubernetes.driver import PodDriver
+
+        return PodDriver(self.backend, site, Api(self.connect))
+
+    def release(self, store: Store, installation: str, folder: PlanFolder, job: Job, *, needed: bool) -> None:
+        self._remove_finished(store, {manifest.PLAN: folder.id}, dry_run=False)
+
+    def sweep(self, store: Store, installation: str, *, dry_run: bool) -> list[str]:
+        return self._remove_finished(store, {manifest.INSTALLATION: installation}, dry_run=dry_run)
+
+    def _remove_finished(self, store: Store, selector: dict[str, str], *, dry_run: bool) -> list[str]:
+        """Delete the pods with these labels whose attempts are over, and name them."""
+        api = Api(self.connect)
+        labels = ",".join(f"{key}={manifest.label_value(value)}" for key, value in selector.items())
+
+        def remove(pod: Json) -> str | None:
+            reason, name = _why_unwanted(pod, self.backend, store), pod["metadata"]["name"]
+            if reason and not dry_run:
+                # Its calls no longer count, and without a kubelet only a grace of 0 removes it.
+                api.delete_pod(name, 0 if fading(pod, node_is_dead=False) else None)
+            return reason and f"pod {api.cluster.namespace}/{name} ({reason})"
+
+        try:
+            with ThreadPoolExecutor(8) as pool:
+                return list(filter(None, pool.map(remove, api.list(PODS, labelSelector=labels)[0])))
+        except Fault as fault:
+            raise StagewiseError(f"Pods could not be cleared up: {fault}") from None
+
+
+class GkePlatform(KubernetesPlatform):
+    backend: GKE
+
+    def connect(self) -> Access:
+        from stagewise.backends.kubernetes.cluster.gke import connect
+
+        return connect(self.backend)
+
+    def check_cluster(self, job: Job, cluster: Cluster) -> None:
+        backend = self.backend
+        pool = cluster.pools.get(backend.node_pool or "")
+        if backend.node_pool and pool is None:
+            raise ConfigError(
+                f"The cluster {backend.cluster} has no node pool {backend.node_pool!r}. "
+                f"It has: {', '.join(cluster.pools) or 'none'}."
+            )
+        if pool and ((backend.spot and not pool.spot) or (job.gpus and not pool.gpus)):
+            lacking = "GPUs" if job.gpus and not pool.gpus else "Spot nodes"
+            raise ConfigError(
+                f"The node pool {backend.node_pool} has no {lacking}. Choose another, or leave it out."
+            )
+        if not cluster.may_have(spot=backend.spot or None, gpus=bool(job.gpus)):
+            kind = "Spot " * backend.spot + "GPU " * bool(job.gpus)
+            raise ConfigError(
+                f"The cluster {backend.cluster} has no {kind}node pool. Add one with `gcloud container node-pools "
+                "create`, or change spot= or gpu=."
+            )
+
+    def console_link(self, store: Store, plan: Plan, attempt: AttemptRef, machine: str) -> str:
+        backend = self.backend
+        place = backend.location, backend.cluster, backend.given_namespace or "default"
+        return backend.console_url("kubernetes", "pod", *place, manifest.pod_name(plan, attempt), "details")
 
 
 def _check_rights(api: Api, rights: Mapping[str, tuple[str, ...]]) -> None:
@@ -58,27 +142,6 @@ def _check_rights(api: Api, rights: Mapping[str, tuple[str, ...]]) -> None:
     ]
     if lacking:
         raise ConfigError(f"In the namespace {namespace!r}, Airflow may not {', '.join(lacking)}. {RBAC_FIX}")
-
-
-def remove_finished(
-    backend: Kubernetes, store: Store, selector: dict[str, str], *, dry_run: bool
-) -> list[str]:
-    """Delete the pods with these labels whose attempts are over, and name them."""
-    api = Api(backend.connect)
-    labels = ",".join(f"{key}={manifest.label_value(value)}" for key, value in selector.items())
-
-    def remove(pod: Json) -> str | None:
-        reason, name = _why_unwanted(pod, backend, store), pod["metadata"]["name"]
-        if reason and not dry_run:
-            # Its calls no longer count, and without a kubelet only a grace of 0 removes it.
-            api.delete_pod(name, 0 if fading(pod, node_is_dead=False) else None)
-        return reason and f"pod {api.cluster.namespace}/{name} ({reason})"
-
-    try:
-        with ThreadPoolExecutor(8) as pool:
-            return list(filter(None, pool.map(remove, api.list(PODS, labelSelector=labels)[0])))
-    except Fault as fault:
-        raise StagewiseError(f"Pods could not be cleared up: {fault}") from None
 
 
 def _why_unwanted(pod: Json, backend: Kubernetes, store: Store) -> str | None:

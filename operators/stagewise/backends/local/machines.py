@@ -14,11 +14,19 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from stagewise.backends.fleet.driver import Condition, Machine, Provider, new_machine
+from stagewise.backends.fleet.driver import (
+    Condition,
+    Machine,
+    Provider,
+    all_machines,
+    last_heard,
+    new_machine,
+    why_abandoned,
+)
 from stagewise.backends.fleet.placement import Room, Traits, place
 from stagewise.backends.launch import worker_command
+from stagewise.backends.local.config import Local
 from stagewise.backends.local.tokens import TokenFiles, write_privately
 from stagewise.engine.driver import Launch, Sighting, Site
 from stagewise.engine.ledgers.ledger import Sheet
@@ -29,13 +37,12 @@ from stagewise_worker.common.procfs import kill_marked
 from stagewise_worker.data.cache.leases import Cache
 from stagewise_worker.google.tokens import TOKEN_FILE_VARIABLE
 from stagewise_worker.protocol.settings import Settings
+from stagewise_worker.stores.base import Store
 from stagewise_worker.values.secret import VAULTS_VARIABLE, Vault
 
-if TYPE_CHECKING:
-    from stagewise.backends.local.config import Local
-
-_UNBORN_SECONDS = 60
-_LITTER_SECONDS = 3600
+_CREATING_SECONDS = 60
+_HUNG_SECONDS = 300
+_STALE_FOLDER_SECONDS = 3600
 _KEEP_FREE = 0.01
 _TOKEN = "token"
 
@@ -54,7 +61,7 @@ class LocalMachines(Provider):
         self._handed: dict[str, set[str]] = {}
         for folder in self._home.iterdir():
             with suppress(FileNotFoundError):
-                if time.time() - folder.stat().st_mtime > _LITTER_SECONDS and not is_locked(folder):
+                if time.time() - folder.stat().st_mtime > _STALE_FOLDER_SECONDS and not is_locked(folder):
                     shutil.rmtree(folder, ignore_errors=True)
 
     def observe(self, ledger: Sheet) -> dict[str, Condition]:
@@ -87,7 +94,7 @@ class LocalMachines(Provider):
         self._tokens.keep_fresh([self._home / id / _TOKEN for id in ours])
         for id, machine in ours.items():
             if machine["dismissed"] and self._site.heartbeats.is_silent(id):
-                self._kill(self._home / id)
+                _kill(self._home / id)
             elif not machine["up"] and not machine["dismissed"]:
                 self._create(id, machine["name"])
 
@@ -112,8 +119,8 @@ class LocalMachines(Provider):
         if is_locked(folder):
             return Condition("alive")
         if not (folder / "pid").exists():
-            unborn = not machine["up"] and time.time() - machine["created"] < _UNBORN_SECONDS
-            return Condition("alive") if unborn else Condition("gone", "its process is gone")
+            creating = not machine["up"] and time.time() - machine["created"] < _CREATING_SECONDS
+            return Condition("alive") if creating else Condition("gone", "its process is gone")
         if is_locked(folder):  # It was being created a moment ago.
             return Condition("alive")
         output = ""
@@ -190,10 +197,28 @@ class LocalMachines(Provider):
         each, number = self._backend.gpus, self._backend.machine_names.index(name)
         return visible_devices(range(each * self._backend.machines))[number * each : (number + 1) * each]
 
-    def _kill(self, folder: Path) -> None:
-        if is_locked(folder):  # Then the id is still its own.
-            with suppress(FileNotFoundError, ProcessLookupError, ValueError):
-                os.kill(int((folder / "pid").read_text()), signal.SIGKILL)
+
+def kill_hung(store: Store, installation: str, *, dry_run: bool) -> list[str]:
+    """Kill this host's machines that are of no more use, and describe each."""
+    machines, heard, swept = (
+        all_machines(store, installation, Local.kind),
+        last_heard(store, installation),
+        [],
+    )
+    for id, machine in machines.items():
+        folder, why = private_folder() / id, why_abandoned(machine, heard.get(id), _HUNG_SECONDS)
+        if why and machine["host"] == socket.gethostname() and is_locked(folder):
+            swept.append(f"the machine {machine['name']} on {machine['host']}: {why}")
+            if not dry_run:
+                _kill(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+    return swept
+
+
+def _kill(folder: Path) -> None:
+    if is_locked(folder):  # Then the process id is still its own.
+        with suppress(FileNotFoundError, ProcessLookupError, ValueError):
+            os.kill(int((folder / "pid").read_text()), signal.SIGKILL)
 
 
 def private_folder() -> Path:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from stagewise.backends.compute_engine.client import Client, Json, last_part
+from stagewise.backends.base import Json
+from stagewise.backends.compute_engine.client import Client, last_part
+from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.vm import shapes
 from stagewise.backends.compute_engine.vm.shapes import Shape
 from stagewise.backends.fleet.placement import Room
 from stagewise_worker.common.errors import ConfigError
-
-if TYPE_CHECKING:
-    from stagewise.backends.compute_engine.config import ComputeEngine
 
 
 @dataclass(frozen=True)

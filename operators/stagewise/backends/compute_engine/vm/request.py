@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stagewise.backends.base import Json
+from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.vm.script import Boot
+from stagewise.backends.fleet.driver import Machine
 from stagewise_worker.protocol.layout import digest, slug
 
-if TYPE_CHECKING:
-    from stagewise.backends.compute_engine.config import ComputeEngine
-    from stagewise.backends.fleet.driver import Machine
-
-Json = dict[str, Any]
 NAME_PREFIX = "stagewise-"
 INSTALLATION, STORE, FLEET = "stagewise-installation", "stagewise-store", "stagewise-fleet"
 SCRIPT = "startup-script"

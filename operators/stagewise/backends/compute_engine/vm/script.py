@@ -7,13 +7,10 @@ import shlex
 import time
 from dataclasses import dataclass
 from importlib import resources
-from typing import TYPE_CHECKING
 
+from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.launch import worker_command
 from stagewise_worker.protocol.settings import Settings
-
-if TYPE_CHECKING:
-    from stagewise.backends.compute_engine.config import ComputeEngine
 
 _FAILED = "stagewise: boot failed"
 _LINES_SHOWN = 15

@@ -13,7 +13,8 @@ from urllib.parse import urlencode
 
 import urllib3
 
-from stagewise.backends.kubernetes.cluster.facts import Cluster, Json
+from stagewise.backends.base import Json
+from stagewise.backends.kubernetes.cluster.facts import Cluster
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import shorten
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow.providers.google.cloud.hooks.kubernetes_engine import GKEClusterConnection
 from google.api_core import exceptions
@@ -13,16 +13,14 @@ from kubernetes.client import ApiClient
 
 from stagewise.backends.kubernetes.cluster.api import CONNECTIONS, Access
 from stagewise.backends.kubernetes.cluster.facts import Cluster, NodePool
+from stagewise.backends.kubernetes.config import GKE
 from stagewise.storage.credentials import google_credentials
 from stagewise_worker.common.errors import ConfigError
-
-if TYPE_CHECKING:
-    from stagewise.backends.kubernetes.config import GKE
 
 _BUILT_IN_GPUS = ("a2-", "a3-", "a4", "g2-", "g4-")
 
 
-def connect(backend: GKE, namespace: str | None) -> Access:
+def connect(backend: GKE) -> Access:
     credentials = google_credentials(backend.gcp_conn_id, backend.impersonation_chain or ())
     found = _describe(backend, credentials)
     host = _host(found, backend.endpoint)
@@ -34,7 +32,7 @@ def connect(backend: GKE, namespace: str | None) -> Access:
         use_dns_endpoint=host == found.control_plane_endpoints_config.dns_endpoint_config.endpoint,
     )
     cluster = Cluster(
-        namespace or "default",
+        backend.given_namespace or "default",
         {pool.name: _node_pool(pool) for pool in found.node_pools},
         makes_pools=found.autopilot.enabled or found.autoscaling.enable_node_autoprovisioning,
         autopilot=found.autopilot.enabled,

@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.cluster.api import Api, Fault
-from stagewise.backends.kubernetes.cluster.facts import Json
 
 _KEEP_GONE_SECONDS = 600
 _log = logging.getLogger(__name__)

@@ -8,21 +8,21 @@ import math
 import re
 import uuid
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from stagewise.backends.kubernetes.cluster.facts import Cluster, Json
-from stagewise.backends.kubernetes.pod import node_selection, template
-from stagewise.backends.kubernetes.pod.template import PREFIX
+from stagewise.backends.base import Json
+from stagewise.backends.kubernetes import template
+from stagewise.backends.kubernetes.cluster.facts import Cluster
+from stagewise.backends.kubernetes.config import Kubernetes
+from stagewise.backends.kubernetes.pod import node_selection
+from stagewise.backends.kubernetes.template import PREFIX
 from stagewise.backends.launch import worker_command
+from stagewise.engine.driver import Launch
 from stagewise.storage.vault import vault_bytes
 from stagewise_worker.common.errors import ConfigError
-from stagewise_worker.protocol.layout import slug
+from stagewise_worker.protocol.documents import Plan
+from stagewise_worker.protocol.layout import AttemptRef, slug
 from stagewise_worker.protocol.settings import Settings
 from stagewise_worker.values.secret import VAULTS_VARIABLE, Secret, Vault, variable_for
-
-if TYPE_CHECKING:
-    from stagewise.backends.kubernetes.config import Kubernetes
-    from stagewise.engine.driver import Launch
 
 NAME_PREFIX = "sw-"
 INSTALLATION, PLAN = PREFIX + "installation", PREFIX + "plan"
@@ -39,9 +39,9 @@ _GRACE_SECONDS = 15
 """What GKE gives a pod on a Spot node."""
 
 
-def pod_name(launch: Launch) -> str:
-    words = re.sub(r"[^a-z0-9]+", "-", launch.plan.stage.lower())[:28].strip("-")
-    return f"{NAME_PREFIX}{words or 'x'}-{launch.id}"
+def pod_name(plan: Plan, attempt: AttemptRef) -> str:
+    words = re.sub(r"[^a-z0-9]+", "-", plan.stage.lower())[:28].strip("-")
+    return f"{NAME_PREFIX}{words or 'x'}-{attempt.id}"
 
 
 def label_value(text: str) -> str:
@@ -73,14 +73,14 @@ def build_pod(backend: Kubernetes, cluster: Cluster, launch: Launch) -> Json:
         _mount_cache(spec, backend, cluster)
     if launch.job.vault:
         # A name of its own, since a pod that this one replaces takes its Secret with it, but not at once.
-        secret = {"secretName": f"{pod_name(launch)}-{uuid.uuid4().hex[:6]}"}
+        secret = {"secretName": f"{pod_name(launch.plan, launch.attempt)}-{uuid.uuid4().hex[:6]}"}
         _mount(spec, _VAULT_VOLUME, _VAULTS, {"secret": secret})
         ours["env"].append({"name": VAULTS_VARIABLE, "value": _VAULTS})
-    wishes = backend.steering(launch, cluster)
-    node_selection.steer(spec, launch.job, wishes, backend.gpu_label)
+    wanted = node_selection.wanted_by(backend, cluster, launch)
+    node_selection.narrow(spec, launch.job, wanted, backend.gpu_label)
     metadata = _metadata(given.get("metadata", {}), backend, launch)
     metadata["annotations"][CONTAINER] = ours["name"]
-    if node_selection.SPOT in wishes.without:
+    if node_selection.SPOT in wanted.without:
         metadata["annotations"][OFF_SPOT] = "true"
     # On Autopilot the annotation asks for an extended run time, which Spot pods cannot have.
     if not (cluster.autopilot and node_selection.SPOT in spec.get("nodeSelector", {})):
@@ -134,7 +134,7 @@ def _metadata(given: Json, backend: Kubernetes, launch: Launch) -> Json:
         PLAN: launch.attempt.folder.id,
     }
     annotations = {**given.get("annotations", {}), **ids, ATTEMPT: str(launch.attempt), STORE: backend.store}
-    return {"name": pod_name(launch), "labels": labels, "annotations": annotations}
+    return {"name": pod_name(launch.plan, launch.attempt), "labels": labels, "annotations": annotations}
 
 
 def _set_command(container: Json, backend: Kubernetes, launch: Launch, grace: int) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from stagewise.backends.kubernetes.cluster.facts import Cluster, Json
+from stagewise.backends.base import Json
+from stagewise.backends.kubernetes.cluster.facts import Cluster
+from stagewise.backends.kubernetes.config import GKE, Kubernetes
+from stagewise.engine.driver import Launch
 from stagewise_worker.protocol.documents import Job
 
 GPU = "nvidia.com/gpu"
@@ -25,21 +28,22 @@ class NodeSelection:
     tolerates: tuple[str, ...] = ()
 
 
-def on_gke(
-    cluster: Cluster, node_pool: str | None, gpus: bool, *, spot: bool, leaving_spot: bool
-) -> NodeSelection:
-    pool = cluster.pools.get(node_pool or "")
+def wanted_by(backend: Kubernetes, cluster: Cluster, launch: Launch) -> NodeSelection:
+    if not isinstance(backend, GKE):
+        return NodeSelection()
+    node_pool, pool = backend.node_pool, cluster.pools.get(backend.node_pool or "")
+    leaving_spot = backend.spot and not backend.wants_spot(launch.barren_losses)
     labels, taints = {NODE_POOL: node_pool} if node_pool else {}, pool.taints if pool else ()
-    if leaving_spot and cluster.may_have(spot=False, gpus=gpus):
+    if leaving_spot and cluster.may_have(spot=False, gpus=bool(launch.job.gpus)):
         return NodeSelection({} if pool and pool.spot else labels, (SPOT,), taints)
-    if spot:
+    if backend.spot:
         return NodeSelection({**labels, SPOT: "true"}, (), (*taints, SPOT))
     return NodeSelection(labels, (), taints)
 
 
-def steer(spec: Json, job: Job, steering: NodeSelection, gpu_label: str) -> None:
+def narrow(spec: Json, job: Job, wanted: NodeSelection, gpu_label: str) -> None:
     """Narrow a pod's spec, keeping whatever its template asks for."""
-    selector = {**spec.get("nodeSelector", {}), **steering.labels}
+    selector = {**spec.get("nodeSelector", {}), **wanted.labels}
     if job.gpu_type:
         selector[gpu_label] = job.gpu_type
     if isinstance(job.require, dict):
@@ -48,14 +52,14 @@ def steer(spec: Json, job: Job, steering: NodeSelection, gpu_label: str) -> None
         require(spec, named(job.require))
     if selector:
         spec["nodeSelector"] = selector
-    if steering.without:
+    if wanted.without:
         require(
             spec,
-            [{"matchExpressions": [{"key": key, "operator": "DoesNotExist"} for key in steering.without]}],
+            [{"matchExpressions": [{"key": key, "operator": "DoesNotExist"} for key in wanted.without]}],
         )
     if job.prefer:
         prefer(spec, [_labelled(job.prefer)] if isinstance(job.prefer, dict) else named(job.prefer), 100)
-    for key in dict.fromkeys((*steering.tolerates, *([GPU] if job.gpus else []))):
+    for key in dict.fromkeys((*wanted.tolerates, *([GPU] if job.gpus else []))):
         spec.setdefault("tolerations", []).append({"key": key, "operator": "Exists"})
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from stagewise.backends.kubernetes.cluster.facts import Json
+from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.pod.manifest import CONTAINER
 from stagewise.engine.driver import Sighting
 from stagewise_worker.common.text import shorten

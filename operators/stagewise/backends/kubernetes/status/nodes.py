@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from stagewise.backends.kubernetes.cluster.facts import Json
+from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.pod.node_selection import GPU, REQUIRED
 from stagewise_worker.common.text import size_text
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stagewise.backends.kubernetes.cluster.facts import Json
+from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.pod.manifest import NAME_PREFIX, WARM_ONLY
 from stagewise.backends.kubernetes.status import nodes
 from stagewise.backends.kubernetes.status.exits import Finding, condition, fatal, lost

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 
+from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.cluster.api import EVENTS, NODES, PODS, Api
-from stagewise.backends.kubernetes.cluster.facts import Json
 from stagewise.backends.kubernetes.cluster.watch import Watch
 from stagewise.backends.kubernetes.pod.manifest import CONTAINER, INSTALLATION, label_value
 from stagewise.backends.kubernetes.status import exits, pending

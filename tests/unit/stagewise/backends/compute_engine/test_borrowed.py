@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 
-from stagewise.backends.compute_engine import platform
 from stagewise.backends.compute_engine.borrowed import BorrowedVms
 from stagewise.backends.compute_engine.client import Client
 from stagewise.backends.compute_engine.vm.script import Boot
@@ -47,7 +46,7 @@ class Borrower:
         assert (self.vm.status, self.vm.metadata) == ("RUNNING", {})
 
     def sweep(self, backend=None):
-        (backend or self.backend).sweep(self.store, "tests", dry_run=False)
+        (backend or self.backend).platform.sweep(self.store, "tests", dry_run=False)
         self.compute.advance(1)
 
 
@@ -108,7 +107,9 @@ def test_a_vm_released_just_before_it_starts_is_stopped(project, borrower):
     # Google may show a VM as stopped for a moment after it has accepted the request.
     project.compute.fleet.start = partial(project.compute.timeline.after, 60, start)
     borrower.round()
-    platform.release(borrower.backend, borrower.store, "tests", launch.attempt.folder, launch.job)
+    borrower.backend.platform.release(
+        borrower.store, "tests", launch.attempt.folder, launch.job, needed=False
+    )
     borrower.round()
     project.compute.advance(61)
     borrower.round()

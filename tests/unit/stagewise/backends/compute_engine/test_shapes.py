@@ -1,6 +1,6 @@
 import pytest
 
-from stagewise.backends.compute_engine.platform import connected
+from stagewise.backends.compute_engine.client import connected
 from stagewise.backends.compute_engine.vm import shapes
 from stagewise.backends.compute_engine.vm.catalog import Catalog
 from tests.support.google_project import Project

@@ -10,7 +10,7 @@ from stagewise import Local
 from stagewise.backends.compute_engine.borrowed import CLAIM, SAVED
 from stagewise.backends.compute_engine.vm.request import owner_labels
 from stagewise.backends.fleet.driver import EMPTY, fleet_ledger, new_machine
-from stagewise.exceptions import ConfigError, StoreError
+from stagewise_worker.common.errors import ConfigError, TemporaryError
 from stagewise_worker.protocol.layout import live_folder
 from stagewise_worker.stores.base import to_json
 from tests.support.google_project import OWN_VM, ZONES
@@ -49,16 +49,16 @@ def test_a_sweep_deletes_our_orphans_and_nothing_else(project):
         project.compute.add_instance(
             name, "us-central1-f", OWN_VM | {"labels": labels}, running="stopped" not in name
         )
-    listed = backend.sweep(store, "ours", dry_run=True)
+    listed = backend.platform.sweep(store, "ours", dry_run=True)
     assert (len(listed), project.compute.requests["instances.delete"]) == (5, 0)
-    assert backend.sweep(store, "ours", dry_run=False) == listed
+    assert backend.platform.sweep(store, "ours", dry_run=False) == listed
     project.compute.advance(1)
     assert {vm.name for vm in project.compute.vms()} == {"stagewise-working", "stagewise-booting", *others}
 
 
 @pytest.mark.parametrize(
     ("reason", "error", "said"),
-    [("invalid", ConfigError, "It is protected"), ("resourceNotReady", StoreError, "sweep again later")],
+    [("invalid", ConfigError, "It is protected"), ("resourceNotReady", TemporaryError, "sweep again later")],
 )
 def test_a_vm_that_cannot_be_deleted_is_named_and_does_not_shield_the_rest(project, reason, error, said):
     backend = project.backend()
@@ -66,15 +66,15 @@ def test_a_vm_that_cannot_be_deleted_is_named_and_does_not_shield_the_rest(proje
         project.compute.add_instance(name, ZONES[0], OWN_VM | {"labels": owner_labels(backend, "ours")})
     project.cloud.fail("DELETE", "stagewise-a", 400, reason=reason, message="It is protected.")
     with pytest.raises(error, match=rf"^Could not .*stagewise-a .* {said}.*\nRemoved the VM stagewise-b"):
-        backend.sweep(remember(backend, {}), "ours", dry_run=False)
+        backend.platform.sweep(remember(backend, {}), "ours", dry_run=False)
     project.compute.advance(1)
     assert [vm.name for vm in project.compute.vms()] == ["stagewise-a"]
 
 
 def test_a_sweep_that_could_not_see_a_zone_says_so(project):
     project.compute.unreachable_zones.add(ZONES[0])
-    with pytest.raises(StoreError, match=f"{ZONES[0]} did not answer"):
-        project.backend().sweep(remember(project.backend(), {}), "ours", dry_run=False)
+    with pytest.raises(TemporaryError, match=f"{ZONES[0]} did not answer"):
+        project.backend().platform.sweep(remember(project.backend(), {}), "ours", dry_run=False)
 
 
 def test_a_sweep_stops_only_our_own_boot_of_an_existing_vm_and_restores_its_metadata(project):
@@ -87,7 +87,7 @@ def test_a_sweep_stops_only_our_own_boot_of_an_existing_vm_and_restores_its_meta
         "hung": {"up": True, "started": hung.resource()["lastStartTimestamp"]},
         "owners": {"created": 0},
     }
-    assert len(backend.sweep(remember(backend, machines), "ours", dry_run=False)) == 2
+    assert len(backend.platform.sweep(remember(backend, machines), "ours", dry_run=False)) == 2
     project.compute.advance(1)
     assert (hung.status, owners.status, owners.metadata) == (
         "TERMINATED",
@@ -101,11 +101,11 @@ def test_a_sweep_kills_a_hung_local_machine_and_spares_a_live_one(tmp_path):
         stage = rig.run(lambda: 1)
         (machine,) = (p for p in psutil.Process().children() if rig.installation in "".join(p.cmdline()[-1:]))
         try:
-            assert rig.backend.sweep(stage.store, rig.installation, dry_run=False) == []
+            assert rig.backend.platform.sweep(stage.store, rig.installation, dry_run=False) == []
             machine.suspend()
             for path in (tmp_path / "store" / live_folder(rig.installation)).iterdir():
                 os.utime(path, (time.time() - 600,) * 2)
-            assert len(rig.backend.sweep(stage.store, rig.installation, dry_run=False)) == 1
+            assert len(rig.backend.platform.sweep(stage.store, rig.installation, dry_run=False)) == 1
             wait_for(lambda: not machine.is_running() or machine.status() == psutil.STATUS_ZOMBIE, "its end")
         finally:
             with suppress(psutil.NoSuchProcess):

@@ -20,7 +20,6 @@ class StandInApi:
         mirrors = {"pods": _mirror(self.pods.copy), "events": _mirror(self._events), "nodes": _mirror(dict)}
         mirrors["pods"].last_seen = self.gone.get
         watches = SimpleNamespace(api=self, close=lambda: None, **mirrors)
-        monkeypatch.setattr(driver, "Api", lambda connect: self)
         monkeypatch.setattr(driver, "Watches", lambda *_: watches)
 
     def call(self, method, path, pod):

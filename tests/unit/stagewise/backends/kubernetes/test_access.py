@@ -38,7 +38,7 @@ def server():
 
 def api_with(monkeypatch, **extra):
     monkeypatch.setenv("AIRFLOW_CONN_PODS", json.dumps({"conn_type": "kubernetes", "extra": extra}))
-    return Api(Kubernetes(store="gs://acme", kubernetes_conn_id="pods").connect)
+    return Api(Kubernetes(store="gs://acme", kubernetes_conn_id="pods").platform.connect)
 
 
 def kubeconfig(server, token):

@@ -1,9 +1,9 @@
 """What is particular to GKE, without a cluster."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
+from attrs import evolve
 
 from devtools.waiting import wait_for
 from stagewise import GKE
@@ -31,7 +31,7 @@ def test_a_task_that_gets_no_on_demand_node_goes_back_to_spot(monkeypatch, tmp_p
         assert pods.sync([launch])[launch.id].state != "ended"
         return len(api.created) == 2
 
-    with closing(driver.PodDriver(backend, site)) as pods:
+    with closing(driver.PodDriver(backend, site, api)) as pods:
         wait_for(is_replaced, "a second pod", 10)
     assert [pod["spec"].get("nodeSelector") for pod in api.created] == [None, {SPOT: "true"}]
 
@@ -43,8 +43,8 @@ def test_the_clusters_own_ca_is_not_used_for_a_dns_endpoint(monkeypatch):
         set_env(monkeypatch, cloud.airflow_env())
         cloud.gke.add_cluster("batch", location="eu", endpoint="192.0.2.1", ca_pem="ca", dns_endpoint=name)
         cloud.gke.add_cluster("closed", location="eu", endpoint=None, ca_pem="ca", dns_endpoint=name)
-        backends = backend, replace(backend, endpoint="dns"), replace(backend, cluster="closed")
-        found = [each.connect().client.configuration for each in backends]
+        backends = backend, evolve(backend, endpoint="dns"), evolve(backend, cluster="closed")
+        found = [each.platform.connect().client.configuration for each in backends]
     assert [(each.host, bool(each.ssl_ca_cert)) for each in found] == [
         ("https://192.0.2.1", True),
         (f"https://{name}", False),

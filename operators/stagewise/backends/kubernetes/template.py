@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stagewise import checks
-from stagewise.backends.kubernetes.cluster.facts import Json
+from stagewise.backends.base import Json
 from stagewise_worker.common.errors import ConfigError
 
 PREFIX = "stagewise/"

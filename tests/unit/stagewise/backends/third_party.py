@@ -1,0 +1,55 @@
+"""A whole back end, as another package would write one: each attempt is a child process."""
+
+import subprocess
+import sys
+import uuid
+
+import attrs
+
+from stagewise import checks
+from stagewise.backends.base import Backend, Platform
+from stagewise.backends.launch import worker_command
+from stagewise.backends.options import option
+from stagewise.engine.driver import Driver, Sighting
+from stagewise_worker.protocol.documents import Environment
+from stagewise_worker.protocol.settings import Settings
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class Children(Backend):
+    kind = "children"
+    platform_class = f"{__name__}:ChildrenPlatform"
+
+    niceness: int = option(checks.whole(0), 0, label="Niceness", hint="Default: 0.")
+
+
+class ChildrenPlatform(Platform[Children]):
+    def environment(self, job, dag_folders, command):
+        return Environment(unknown="it does not look at what is installed")
+
+    def driver(self, site, job):
+        return ChildrenDriver(self.backend, site)
+
+    def doctor_script(self):
+        return "import os; finding = os.nice(0)"
+
+    def judge_finding(self, finding):
+        return f"The call's niceness was {finding}."
+
+
+class ChildrenDriver(Driver):
+    def __init__(self, backend, site):
+        self._backend, self._site, self._children = backend, site, {}
+
+    def sync(self, launches):
+        return {launch.id: self._follow(launch) for launch in launches}
+
+    def _follow(self, launch):
+        if launch.id not in self._children:
+            url = self._site.store.url
+            settings = Settings(
+                url, self._site.installation, uuid.uuid4().hex, "child", attempt=str(launch.attempt)
+            )
+            command = worker_command(sys.executable, f"{url}/{launch.job.worker}", settings)
+            self._children[launch.id] = subprocess.Popen(["nice", f"-{self._backend.niceness}", *command])
+        return Sighting("running" if self._children[launch.id].poll() is None else "ended")
