@@ -12,8 +12,10 @@ $(UV):
 	$(BIN)/python -m pip install --quiet -c constraints.txt uv
 
 # Without bytecode, every Airflow task would compile its imports again.
+# The .pth file is for type checkers, which cannot follow the import hook of an editable install.
 $(INSTALLED): setup.cfg constraints.txt | $(UV)
 	$(UV) pip install --python $(BIN)/python --compile-bytecode -c constraints.txt -e '.[dev,examples]'
+	printf '$(CURDIR)/%s\n' operators worker plugin > "$$(echo .venv/lib/python*/site-packages)/stagewise-sources.pth"
 	touch $@
 
 # The live tests mostly wait, so the others run beside them.

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.runner.parameters import suggestion
+from stagewise_worker.stores import check_scheme
 
 Check = Callable[[str, Any], Any]
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?))?B?", re.IGNORECASE)
@@ -177,6 +178,7 @@ def machines(name: str, value: Any) -> list[str] | dict[str, str]:
 
 def store_url(name: str, value: Any) -> str:
     url = text(name, value).removeprefix("file://")
-    if not re.match(r"gs://[^/]|/|~", url):
+    check_scheme(url)
+    if not re.match(r"\w+://[^/]|/|~", url):
         refuse(name, value, 'an absolute path, or a URL such as "gs://bucket/prefix"')
     return url.rstrip("/") or "/"

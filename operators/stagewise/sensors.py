@@ -22,7 +22,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from stagewise import checks, settings
 from stagewise.operators.consumers import Consumers
 from stagewise.operators.files import FileSource
-from stagewise.storage.address import StoreAddress
+from stagewise.storage.address import AddressJson, StoreAddress
 from stagewise.storage.arrivals import Claims, Look, Watch, claims_folder, listed_files
 from stagewise.storage.run_stamp import RunStamp
 from stagewise_worker.common.errors import ConfigError, StagewiseError, TemporaryError
@@ -42,7 +42,7 @@ class _Search:
 
     def __init__(
         self,
-        store: dict[str, Any],
+        store: AddressJson,
         sensor: list[str],
         run_id: str,
         watch: dict[str, Any],

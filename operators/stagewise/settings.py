@@ -19,6 +19,7 @@ from stagewise.definition import options
 from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.layout import digest
+from stagewise_worker.stores import is_folder
 from stagewise_worker.stores.base import Store
 
 DEFAULT_CONNECTION = "stagewise_default"
@@ -56,7 +57,7 @@ def _name_installation() -> str:
 def open_store(backend: Backend) -> Store:
     """A folder is made on its first use. From then on it is waited for if it is away."""
     store = backend.store_address().open()
-    if not store.url.startswith("gs://"):
+    if is_folder(store.url):
         name = STORE_VARIABLE.format(digest(store.url, 12))
         if not airflow_compat.variable(name):
             store.establish(private=backend.private_store)

@@ -18,6 +18,7 @@ from stagewise.backends.capacity import Capacity, calls_that_fit, check_capacity
 from stagewise.backends.options import Options, option
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.stores import is_folder
 
 if TYPE_CHECKING:
     from stagewise.engine.driver import Driver, Site
@@ -33,7 +34,7 @@ Json = dict[str, Any]
 
 def default_address(store: str | None) -> StoreAddress:
     url = store or os.path.join(os.environ.get("AIRFLOW_HOME", "~/airflow"), "stagewise")
-    return StoreAddress(url if "://" in url else os.path.abspath(os.path.expanduser(url)))
+    return StoreAddress(os.path.abspath(os.path.expanduser(url)) if is_folder(url) else url)
 
 
 def movable(images: Iterable[str | None]) -> str:

@@ -23,6 +23,7 @@ from stagewise_worker.common.text import count_text, size_text
 from stagewise_worker.protocol.documents import Job, Manifest, Outcome, Plan
 from stagewise_worker.protocol.journal import Cause
 from stagewise_worker.protocol.layout import PlanFolder, fleet_key, live_folder
+from stagewise_worker.stores import is_folder
 from stagewise_worker.stores.base import Store, to_json
 from stagewise_worker.values.results import page_key
 
@@ -151,7 +152,7 @@ class Collection:
             if key and job and job.shared is not None:
                 self._renewed[key].append(index)
             for url, (_, checksum) in state.evidence.get(index, {}).items():
-                if checksum and not url.startswith("gs://"):
+                if checksum and is_folder(url):
                     self._output_folders.add(posixpath.dirname(url))
                     if job and job.shared_folders is not None and index in state.outcomes:
                         self._published[url] = index

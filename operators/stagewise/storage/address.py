@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypedDict
 
 from stagewise_worker.common.backoff import PATIENCE
-from stagewise_worker.data.references import File
+from stagewise_worker.stores import open_store
 from stagewise_worker.stores.base import Store
-from stagewise_worker.stores.directory import DirectoryStore
+
+if TYPE_CHECKING:
+    from stagewise_worker.google.tokens import Login
+
+
+class AddressJson(TypedDict):
+    url: str
+    gcp_conn_id: str | None
+    impersonation_chain: list[str]
 
 
 @dataclass(frozen=True)
@@ -23,30 +30,26 @@ class StoreAddress:
 
     def open(self) -> Store:
         """This may look up a connection, so call it from a task or through `sync_to_async`."""
-        store: Store
-        if "://" in self.url:
-            from stagewise.storage.credentials import GoogleClientStore
-
-            store = GoogleClientStore(self.url, self.gcp_conn_id, self.impersonation_chain)
-        else:
-            store = DirectoryStore(self.url)
-        store.open_other = cache(self.open_other)  # type: ignore[method-assign]
-        return store
+        return open_store(self.url, self._google_login)
 
     def reopen(self) -> Store:
         """A store that is known to have been made, so that it is waited for if it is away."""
         return self.open().expect(PATIENCE)
 
-    def open_other(self, url: str) -> Store:
-        """A user's bucket or folder, through the same connection."""
-        return replace(self, url=url).open()
-
-    def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "impersonation_chain": list(self.impersonation_chain)}
+    def to_json(self) -> AddressJson:
+        chain = list(self.impersonation_chain)
+        return {"url": self.url, "gcp_conn_id": self.gcp_conn_id, "impersonation_chain": chain}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> StoreAddress:
+    def from_json(cls, data: AddressJson) -> StoreAddress:
         return cls(data["url"], data["gcp_conn_id"], tuple(data["impersonation_chain"]))
 
+    def _google_login(self) -> Login:
+        from stagewise.storage.credentials import ConnectionLogin  # Google's libraries are slow to import.
 
-File.default_access = StoreAddress("").open_other
+        return ConnectionLogin(self.gcp_conn_id, self.impersonation_chain)
+
+
+def open_with_default_connection(url: str) -> Store:
+    """The entry point by which a `File` that came from no store finds Airflow's credentials."""
+    return StoreAddress(url).open()

@@ -23,7 +23,6 @@ from typing import Any
 from stagewise_worker.common.errors import ConfigError, Damaged, NotFound, StoreError
 from stagewise_worker.data.checksums import Checksum
 from stagewise_worker.data.listing import (
-    OpenStore,
     describe_no_match,
     list_url,
     locate,
@@ -31,7 +30,7 @@ from stagewise_worker.data.listing import (
     natural_key,
 )
 from stagewise_worker.protocol.layout import digest, slug
-from stagewise_worker.stores.base import ROOT, Entry, Store, to_json
+from stagewise_worker.stores.base import ROOT, Entry, OpenStore, Store, to_json
 
 _THREADS = 16
 _CLOCK_SECONDS = 5

@@ -1,37 +1,29 @@
-"""A store in Cloud Storage, through Google's client and Airflow's connections."""
+"""Google credentials, from Airflow's connections."""
 
 from __future__ import annotations
 
 import http.client
-import io
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
+import certifi
 import google.auth
-import requests
 import urllib3
 from google.api_core.exceptions import GoogleAPICallError
 from google.auth import impersonated_credentials
 from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
-from google.auth.transport.requests import AuthorizedSession, Request
-from google.cloud.storage import Blob, Client
+from google.auth.transport.requests import Request
 
-from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.google.api import endpoint
 from stagewise_worker.google.faults import ApiError
-from stagewise_worker.google.transfers import CHUNK, ChunkReply, Download
-from stagewise_worker.google.transport import TIMEOUT
-from stagewise_worker.stores.bucket import BucketStore, Upload
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _DEFAULT_CONNECTION = "google_cloud_default"
-_CONNECTIONS = 32
-_BYTES = "application/octet-stream"
 _NO_ANSWER = (OSError, http.client.HTTPException, urllib3.exceptions.HTTPError, TransportError)
 
 
@@ -102,107 +94,24 @@ def _default_credentials(impersonation_chain: Sequence[str]) -> Credentials:
     return impersonated_credentials.Credentials(credentials, target, _SCOPES, delegates)  # type: ignore[no-untyped-call]
 
 
-class GoogleClientStore(BucketStore):
-    """Only the constructor looks up the connection, so the methods may run on any thread."""
+class ConnectionLogin:
+    """Only the constructor looks up the connection, so `headers` may run on any thread."""
 
-    def __init__(
-        self,
-        url: str,
-        gcp_conn_id: str | None = None,
-        impersonation_chain: Sequence[str] = (),
-        *,
-        patience: float = PATIENCE,
-        timeout: float = TIMEOUT,
-    ) -> None:
-        super().__init__(url, patience)
+    def __init__(self, gcp_conn_id: str | None = None, impersonation_chain: Sequence[str] = ()) -> None:
         self.credentials = google_credentials(gcp_conn_id, impersonation_chain)
-        self._session = AuthorizedSession(self.credentials)  # type: ignore[no-untyped-call]
-        for scheme in ("https://", "http://"):
-            self._session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
-        client = Client(project=None, credentials=self.credentials, _http=self._session)
-        # It would fetch the bucket in the background, for tracing, with a right that we do not ask for.
-        client._bucket_metadata_cache = None
-        self._bucket = client.bucket(self.bucket)
-        self._timeout = timeout
-        self._once: dict[str, Any] = {"timeout": timeout, "retry": None}
-
-    def _describe(self, name: str) -> dict[str, Any]:
-        blob = self._bucket.blob(name)
-        with as_api_error():
-            blob.reload(**self._once)
-        return _resource(blob)
-
-    def _list(self, prefix: str, delimiter: str | None, fields: str, token: str | None) -> dict[str, Any]:
-        with as_api_error():
-            listing = self._bucket.list_blobs(
-                prefix=prefix, delimiter=delimiter, fields=fields, page_token=token, **self._once
-            )
-            items = [_resource(blob) for blob in next(listing.pages)]
-        return {"items": items, "prefixes": listing.prefixes, "nextPageToken": listing.next_page_token}
-
-    def _download(self, name: str, start: int, stop: int | None, generation: str | None) -> Download:
-        # The client cannot hand over a stream, so a big object comes in pieces.
-        wanted = CHUNK if stop is None else min(CHUNK, stop - start)
-        blob = self._bucket.blob(name, generation=generation and int(generation))
-        # `end` is inclusive, and the extra byte shows whether the object goes on.
-        data = self._fetch(blob, start=start, end=start + wanted)
-        piece = data[:wanted]
-        return Download(
-            io.BytesIO(piece), len(piece), str(blob.generation), blob.md5_hash, len(data) <= wanted
+        # What `requests` trusts, and so Airflow's other tasks.
+        self.ca_bundle: str | None = (
+            os.getenv("REQUESTS_CA_BUNDLE") or os.getenv("CURL_CA_BUNDLE") or certifi.where()
         )
+        self._request = Request()
 
-    def _download_whole(self, name: str) -> Download:
-        blob = self._bucket.blob(name)
-        data = self._fetch(blob)
-        return Download(io.BytesIO(data), len(data), str(blob.generation), blob.md5_hash)
-
-    def _fetch(self, blob: Blob, **span: int) -> bytes:
+    def headers(self, refused: dict[str, str] | None = None) -> dict[str, str]:
+        headers: dict[str, str] = {}
         with as_api_error():
-            return bytes(blob.download_as_bytes(raw_download=True, checksum=None, **span, **self._once))
-
-    def _upload_whole(self, upload: Upload, data: bytes) -> str:
-        blob, options = self._prepare(upload)
-        with as_api_error():
-            blob.upload_from_string(data, **options)
-        return str(blob.generation)
-
-    def _start_upload(self, upload: Upload) -> str:
-        blob, options = self._prepare(upload)
-        with as_api_error():
-            return str(blob.create_resumable_upload_session(size=upload.size, **options))
-
-    def _prepare(self, upload: Upload) -> tuple[Blob, dict[str, Any]]:
-        blob = self._bucket.blob(upload.name)
-        blob.metadata, blob.md5_hash = upload.metadata, upload.md5
-        match = None if upload.if_generation is None else int(upload.if_generation)
-        return blob, {"content_type": _BYTES, "checksum": None, "if_generation_match": match, **self._once}
-
-    def _send_chunk(self, url: str, content_range: str, chunk: bytes) -> ChunkReply:
-        headers = {"Content-Range": content_range}
-        with as_api_error():
-            reply = self._session.put(
-                url, data=chunk, headers=headers, timeout=self._timeout, allow_redirects=False
-            )
-        if reply.status_code >= 400:
-            raise ApiError.from_reply(reply.status_code, reply.content)
-        return ChunkReply(reply.status_code, reply.headers.get("Range"), reply.content)
-
-    def _remove(self, name: str) -> None:
-        with as_api_error():
-            self._bucket.delete_blob(name, **self._once)
-
-
-def _resource(blob: Blob) -> dict[str, Any]:
-    return {
-        "name": blob.name,
-        "generation": str(blob.generation),
-        "size": blob.size,
-        "updated": blob.updated.isoformat(),
-        "md5Hash": blob.md5_hash,
-        "crc32c": blob.crc32c,
-        "contentEncoding": blob.content_encoding,
-        "metadata": blob.metadata or {},
-    }
+            if refused and refused.get("authorization") == f"Bearer {self.credentials.token}":
+                self.credentials.refresh(self._request)  # type: ignore[no-untyped-call]
+            self.credentials.before_request(self._request, "GET", endpoint("storage"), headers)  # type: ignore[no-untyped-call]
+        return headers
 
 
 @contextmanager
@@ -212,7 +121,6 @@ def as_api_error() -> Iterator[None]:
     except GoogleAPICallError as error:
         raise ApiError.from_reply(error.response.status_code, error.response.content) from None
     except _NO_ANSWER as error:
-        # The library's message can quote an upload's URL, which is a credential.
         raise ApiError(f"No answer from Google Cloud ({type(error).__name__}).") from None
     except GoogleAuthError as error:
         if _is_passing(error):

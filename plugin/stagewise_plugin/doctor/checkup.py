@@ -98,7 +98,7 @@ class Checkup:
     def _credentials(self) -> str:
         address = self._backend.store_address()
         self._store = address.open()
-        credentials = getattr(self._store, "credentials", None)
+        credentials = getattr(getattr(self._store, "login", None), "credentials", None)
         if credentials is None:
             return "The store needs none."
         from google.auth.exceptions import GoogleAuthError

@@ -3,6 +3,7 @@
 import json
 import math
 
+from stagewise import File
 from stagewise.execution.collect import Collection
 from stagewise.storage.results import make_handle, open_manifest
 
@@ -28,3 +29,15 @@ def test_a_thousand_calls_outlast_their_tokens_and_unreadable_logs_in_few_reques
     written = [stage.store.get(entry.key) for entry in stage.store.entries("")]
     written.append(json.dumps([make_handle(stage.address, manifest), stage.log]).encode())
     assert not [token for token in list(cloud.tokens.issued) if token.encode() in b"".join(written)]
+
+
+def test_a_file_made_in_a_call_is_read_with_the_machines_token(rig, local, cloud):
+    def read(name):
+        import sys
+
+        return File(f"gs://bucket/{name}").download(".").read_text(), "google.auth" in sys.modules
+
+    cloud.storage.put("bucket", "key", b"x")
+    stage = rig.plan(read, {"name": ["key"]}, on=local()).start().wait()
+    manifest = Collection(stage.store, stage.folder).publish()
+    assert list(open_manifest(stage.address, manifest)) == [("x", False)]

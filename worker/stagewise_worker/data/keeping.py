@@ -7,12 +7,20 @@ import os
 import posixpath
 from dataclasses import replace
 from pathlib import Path
+from typing import TypedDict
 
 from stagewise_worker.common.errors import ConfigError, NotFound, StoreError
-from stagewise_worker.data.listing import OpenStore, locate
+from stagewise_worker.data.listing import locate
 from stagewise_worker.data.references import File
 from stagewise_worker.protocol.layout import PlanFolder
-from stagewise_worker.stores.base import Entry, Store, to_json
+from stagewise_worker.stores import is_folder
+from stagewise_worker.stores.base import Entry, OpenStore, Store, to_json
+
+
+class _Claim(TypedDict):
+    plan: str
+    call: int
+    checksum: str
 
 
 def file_to_keep(path: str | os.PathLike[str]) -> Path:
@@ -32,7 +40,7 @@ def keep_in_store(path: Path, store: Store, key: str) -> File:
 def destination(path: Path, to: str) -> str:
     """`to` is the file's new URL, or that of its folder if it ends with a slash."""
     root, key = locate(to + path.name if to.endswith("/") else to)
-    if not root.startswith("gs://") and Path(root, key).is_dir():
+    if is_folder(root) and Path(root, key).is_dir():
         raise ConfigError(f"{Path(root, key)} is a folder. To keep a file in it, end `to` with a slash.")
     return posixpath.join(root, key or path.name)
 
@@ -45,12 +53,12 @@ def publish(path: Path, to: str, open_store: OpenStore) -> File:
 
 def claim_destination(store: Store, plan: PlanFolder, call: int, url: str, checksum: str) -> None:
     """Refuse if another call of this run has written something else there."""
-    key, claim = plan.publication(url), {"plan": plan.path, "call": call, "checksum": checksum}
+    key, claim = plan.publication(url), _Claim(plan=plan.path, call=call, checksum=checksum)
     generation = None
     while store.replace(key, to_json(claim), generation) is None:
         try:
             data, generation = store.read(key)
-            held = json.loads(data)
+            held: _Claim = json.loads(data)
         except NotFound:
             generation = None
             continue

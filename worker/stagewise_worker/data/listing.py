@@ -9,13 +9,12 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any, Callable
+from typing import Any
 
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import count_text, size_text
-from stagewise_worker.stores.base import Entry, Store
-
-OpenStore = Callable[[str], Store]
+from stagewise_worker.stores import SCHEMES, is_folder
+from stagewise_worker.stores.base import Entry, OpenStore, Store
 
 _LITTER = re.compile(
     r"(^|/)(\.DS_Store|Thumbs\.db|desktop\.ini|\._[^/]*|__MACOSX/.*)\Z|(/|_\$folder\$)\Z", re.IGNORECASE
@@ -53,11 +52,11 @@ class Listing:
 
 def locate(url: str) -> tuple[str, str]:
     """A URL's store root and key. Nothing in it is an escape: `#`, `?` and `%` stand for themselves."""
-    if url.startswith("gs://"):
-        bucket, _, key = url[len("gs://") :].partition("/")
-        if bucket:
-            return f"gs://{bucket}", key.rstrip("/")
-    elif url and "\0" not in url and not re.match(r"\w+://|gs:", url):
+    scheme, colon, rest = url.partition(":")
+    if colon and scheme in SCHEMES:
+        if match := re.fullmatch("//([^/]+)/?(.*)", rest, re.DOTALL):
+            return f"{scheme}://{match[1]}", match[2].rstrip("/")
+    elif url and "\0" not in url and is_folder(url):
         return os.path.split(os.path.abspath(os.path.expanduser(url)))
     raise ConfigError(f"{url!r} is not a place for data. Give gs://bucket/name or a path.")
 

@@ -16,9 +16,6 @@ from typing import Any, Callable
 
 from stagewise_worker.common.errors import ConfigError
 
-PYTHON_2_TEXT = "latin1"
-"""The one reading of Python 2's `str` that loses no byte, and the one that NumPy and `datetime` need."""
-
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -47,7 +44,7 @@ def open_plain(path: Path) -> Iterator[io.BufferedReader]:
 def load_next(stream: io.BufferedReader, path: Path, number: int) -> tuple[Any, int, bool]:
     """Load pickle `number`, counted from 1. Gives it, where it ends, and whether another follows."""
     try:
-        return _Unpickler(stream, encoding=PYTHON_2_TEXT).load(), stream.tell(), _has_more(stream)
+        return _Unpickler(stream).load(), stream.tell(), bool(stream.peek(1))
     except MemoryError:
         raise
     except Exception as error:
@@ -91,21 +88,18 @@ class _InBlocks(io.RawIOBase):
         return count
 
 
-def _has_more(stream: io.BufferedReader) -> bool:
-    """Editors add a newline to text pickles. No pickle starts with one."""
-    ahead = stream.peek(1)[:1]
-    if not ahead.isspace():
-        return bool(ahead)
-    if stream.read(_BLOCK).strip() or stream.peek(1):
-        raise pickle.UnpicklingError("other data follows a pickle")
-    return False
-
-
 def _diagnosis(error: Exception, number: int) -> str:
     if isinstance(error, _MissingClass):
         return str(error)
     if isinstance(error, EOFError) or "truncated" in str(error):
         return "is empty or truncated: it ends before its pickle does. Write or upload it again."
+    if isinstance(error, UnicodeDecodeError) and error.encoding == "ascii":
+        return (
+            "was written by Python 2, and holds text or bytes that are not ASCII. Load it with the right "
+            '`encoding`, such as pickle.load(file, encoding="latin1"), and write it again.'
+        )
+    if number > 1 and "invalid load key" in str(error):
+        return "is not a pickle: other data, such as a newline, follows the one before. Remove that data."
     if number > 1 and "memo" in str(error).lower():
         return "refers to an earlier pickle. Write each with its own `pickle.dump`, not a shared Pickler."
     if isinstance(error, (pickle.UnpicklingError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, OSError)):

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 import os
 import posixpath
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from stagewise_worker.common.errors import ConfigError
-from stagewise_worker.data.listing import Listing, OpenStore, list_url, locate
-from stagewise_worker.stores import open_store
-from stagewise_worker.stores.base import Entry, Store
+from stagewise_worker.data.listing import Listing, list_url, locate
+from stagewise_worker.stores import is_folder, open_store
+from stagewise_worker.stores.base import Entry, OpenStore, Store
 from stagewise_worker.values.pickling import STORE_VARIABLE, StandIn
 
 _Self = TypeVar("_Self", bound="Reference")
+
+
+def open_by_default(url: str) -> Store:
+    """For a file that came from no store: as the machine on a machine, and elsewhere as the provider would."""
+    # A machine's stand-in for the provider has no such module, even if its image has the real one.
+    if not is_folder(url) and "stagewise.authoring" in sys.modules:
+        from importlib.metadata import entry_points
+
+        for opener in entry_points(group="stagewise", name="open_store"):
+            store: Store = opener.load()(url)
+            return store
+    return open_store(url)
 
 
 def checked_url(owner: str, url: Any) -> Any:
@@ -73,8 +86,6 @@ class File(Reference):
     key: str | None = None
     """Where it is in the store, if it was kept there."""
 
-    default_access: ClassVar[OpenStore] = open_store
-    """For a file that came from no store. Airflow puts its own credentials here."""
     in_reusable_call: ClassVar[bool] = False
     """Whether this process runs the calls of a stage with `reuse`."""
     _home: ClassVar[Store | None] = None
@@ -117,9 +128,9 @@ class File(Reference):
         return listing
 
     def _access(self) -> OpenStore:
-        return self._home.open_other if self._home else File.default_access
+        return self._home.open_other if self._home else open_by_default
 
-    def stored_fields(self) -> dict[str, Any]:
+    def stored_fields(self) -> dict[str, object]:
         return {"url": self.url, "version": self.version, "key": self.key}
 
     def loaded_from(self, store: Store | None) -> None:

@@ -16,7 +16,7 @@ from typing import IO, Any, Callable
 
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import count_text
-from stagewise_worker.data.pickles import PYTHON_2_TEXT, load_next, open_plain
+from stagewise_worker.data.pickles import load_next, open_plain
 from stagewise_worker.values.pickling import Streamed
 
 _PROTOCOL = 5
@@ -189,7 +189,7 @@ def _pickled(value: Any) -> tuple[int, Iterable[bytes]]:
 
 def _write_joined(join: list[bytes], pickles: Iterable[tuple[int, Iterable[bytes]]], file: IO[bytes]) -> None:
     """Write the pickle of `f(g(...([loads(first), loads(second), ...])))`, one inner pickle at a time."""
-    loads = _opcodes(partial(pickle.loads, encoding=PYTHON_2_TEXT))
+    loads = _reference("pickle", "loads")
     file.write(pickle.PROTO + bytes([_PROTOCOL]) + b"".join(join))
     file.write(loads + pickle.BINPUT + b"\0" + pickle.POP + pickle.EMPTY_LIST)
     for length, blocks in pickles:

@@ -21,9 +21,10 @@ from stagewise_worker.common.errors import NotFound, StoreError, StoreUnavailabl
 from stagewise_worker.common.text import size_text
 from stagewise_worker.data.checksums import Checksum, expected_checksum
 from stagewise_worker.data.errors import Cancelled, NoRoom, VersionGone
-from stagewise_worker.data.listing import Listing, OpenStore
+from stagewise_worker.data.listing import Listing
 from stagewise_worker.data.versions import check_names
-from stagewise_worker.stores.base import Entry
+from stagewise_worker.stores import is_folder
+from stagewise_worker.stores.base import Entry, OpenStore
 from stagewise_worker.stores.directory import mode_for_copy
 
 STREAMS = 16
@@ -258,7 +259,7 @@ def download(
 
 def _rights_at(url: str) -> int:
     """Who may read a source: for an object in a bucket, only whoever has fetched it."""
-    if url.startswith("gs://"):
+    if not is_folder(url):
         return 0o600
     source = Path(url).resolve()
     rights = mode_for_copy(source)

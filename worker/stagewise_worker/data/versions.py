@@ -5,16 +5,25 @@ from __future__ import annotations
 import hashlib
 import os
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypedDict
 
 from stagewise_worker.common.errors import ConfigError, StagewiseError, StoreError, StoreUnavailable
-from stagewise_worker.data.listing import Listing, OpenStore, list_url, parents
-from stagewise_worker.stores.base import Entry, to_json
+from stagewise_worker.data.listing import Listing, list_url, parents
+from stagewise_worker.stores.base import Entry, OpenStore, to_json
 
 MAX_FILES = 1_000_000
 _FORMAT = 1
 _LONGEST_NAME = 255
 _COLUMNS = [field.name for field in fields(Entry)]
+
+
+class ListingJson(TypedDict):
+    format: int
+    url: str
+    is_file: bool
+    columns: list[str]
+    files: list[list[Any]]
+    """Rows, since a million objects would repeat each name."""
 
 
 def pin(url: str, open_store: OpenStore) -> Listing:
@@ -51,13 +60,12 @@ def version_now(url: str, open_store: OpenStore) -> str | None:
     return version_id(listing) if listing.files else None
 
 
-def listing_to_json(listing: Listing) -> dict[str, Any]:
+def listing_to_json(listing: Listing) -> ListingJson:
     rows = [[getattr(file, column) for column in _COLUMNS] for file in listing.files]
-    head = {"format": _FORMAT, "url": listing.url, "is_file": listing.is_file}
-    return {**head, "columns": _COLUMNS, "files": rows}
+    return ListingJson(format=_FORMAT, url=listing.url, is_file=listing.is_file, columns=_COLUMNS, files=rows)
 
 
-def listing_from_json(data: dict[str, Any]) -> Listing:
+def listing_from_json(data: ListingJson) -> Listing:
     if data.get("format") != _FORMAT:
         raise StoreError("This dataset was pinned by another version of stagewise. Start a new run.")
     files = (Entry(**dict(zip(data["columns"], row))) for row in data["files"])

@@ -1,4 +1,4 @@
-"""Requests to one of Google's APIs, made as this machine."""
+"""Requests to one of Google's APIs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from stagewise_worker.common.backoff import PATIENCE, retrying
 from stagewise_worker.google.faults import ApiError
-from stagewise_worker.google.tokens import TokenSource
+from stagewise_worker.google.tokens import Login, MachineLogin
 from stagewise_worker.google.transport import TIMEOUT, Reply, Transport
 
 
@@ -23,9 +23,9 @@ def endpoint(service: str) -> str:
 class Api:
     """Safe across threads and forks. Failures raise `ApiError`. Query values of None are left out."""
 
-    def __init__(self, service: str, *, timeout: float = TIMEOUT) -> None:
-        self._transport = Transport(endpoint(service))
-        self._tokens = TokenSource()
+    def __init__(self, service: str, login: Login | None = None, *, timeout: float = TIMEOUT) -> None:
+        self._login = login or MachineLogin()
+        self._transport = Transport(endpoint(service), ca_bundle=self._login.ca_bundle)
         self._timeout = timeout
 
     def call(
@@ -54,14 +54,14 @@ class Api:
         given = {name: value for name, value in (query or {}).items() if value is not None}
         target = f"{path}?{urlencode(given, quote_via=quote)}" if given else path
 
-        def send_with(token: str) -> Reply:
-            signed = {**(headers or {}), "Authorization": f"Bearer {token}", "User-Agent": "stagewise"}
+        def send_with(login: dict[str, str]) -> Reply:
+            signed = {**(headers or {}), **login, "User-Agent": "stagewise"}
             return self._transport.send(method, target, signed, body, self._timeout)
 
-        token = self._tokens.current()
+        login = self._login.headers()
         try:
-            return send_with(token)
+            return send_with(login)
         except ApiError as error:
             if error.status != 401:
                 raise
-        return send_with(self._tokens.instead_of(token))
+        return send_with(self._login.headers(refused=login))

@@ -13,7 +13,8 @@ class Metadata:
     """Keys are paths below `/computeMetadata/v1/`, such as `instance/name`."""
 
     def __init__(self) -> None:
-        self._transport = Transport(os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal")
+        host = os.environ.get("GCE_METADATA_HOST") or "metadata.google.internal"
+        self._transport = Transport(host, direct=True)
 
     def get(self, key: str, patience: float = PATIENCE) -> str | None:
         """The value, or None if there is none. Retries, since GKE's refuses a pod in its first seconds."""

@@ -7,6 +7,7 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.metadata import Metadata
@@ -22,34 +23,43 @@ def request_file(token_file: str) -> str:
     return token_file + ".wanted"
 
 
-class TokenSource:
+class Login(Protocol):
+    """Whom requests are made as."""
+
+    ca_bundle: str | None
+    """The certificates to trust in place of the system's."""
+
+    def headers(self, refused: dict[str, str] | None = None) -> dict[str, str]:
+        """What authorises a request, with another token than that in `refused`. Raises `ApiError`."""
+
+
+class MachineLogin:
     """It has no lock, which a fork could inherit held. At worst, two threads both fetch a token."""
+
+    ca_bundle: str | None = None
 
     def __init__(self) -> None:
         self._file = os.environ.get(TOKEN_FILE_VARIABLE)
         self._metadata = Metadata()
-        self._cached = ("", 0.0)
+        self._cached: tuple[dict[str, str], float] = ({}, 0.0)
 
-    def current(self) -> str:
-        token, renew_at = self._cached
-        return token if time.time() < renew_at else self._fetch()
-
-    def instead_of(self, rejected: str) -> str:
-        token = self.current()
-        if token == rejected:
-            token = self._fetch()
-        if token == rejected:
+    def headers(self, refused: dict[str, str] | None = None) -> dict[str, str]:
+        headers, renew_at = self._cached
+        if time.time() >= renew_at or headers == refused:
+            headers = self._fetch()
+        if headers == refused:
             if self._file:
                 _ask_for_token(self._file)
             source = self._file or "the metadata server"
             raise ApiError(f"The access token was refused, and {source} has no newer one yet.")
-        return token
+        return headers
 
-    def _fetch(self) -> str:
+    def _fetch(self) -> dict[str, str]:
         token, lifetime = _read_file(self._file) if self._file else self._ask_metadata()
+        headers = {"Authorization": f"Bearer {token}"}
         # A token can arrive nearly spent, and must not then be fetched again for every request.
-        self._cached = (token, time.time() + max(lifetime - _MARGIN, lifetime / 2))
-        return token
+        self._cached = (headers, time.time() + max(lifetime - _MARGIN, lifetime / 2))
+        return headers
 
     def _ask_metadata(self) -> tuple[str, float]:
         try:

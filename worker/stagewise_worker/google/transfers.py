@@ -5,46 +5,29 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
-import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 from stagewise_worker.common.backoff import Backoff, retrying
 from stagewise_worker.common.errors import StoreError
 from stagewise_worker.google.faults import ApiError
+from stagewise_worker.google.transport import Reply
 
 CHUNK = 16 << 20
 """Bytes of an upload that one request carries: a multiple of 256 KiB."""
-
-
-class Body(Protocol):
-    def read(self) -> bytes: ...
-
-    def readinto(self, buffer: Any, /) -> int: ...
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Download:
     """The answer to one request for bytes."""
 
-    body: Body
+    body: Reply
     length: int | None
     generation: str
     md5: str | None
     """Of the whole object, in base64. Composite objects have none."""
-    final: bool = True
-    """False if this may be only the first part of what was asked for."""
-
-
-@dataclass(frozen=True)
-class ChunkReply:
-    status: int
-    stored_range: str | None
-    body: bytes
 
 
 def new_md5(data: bytes = b"") -> hashlib._Hash:
@@ -123,7 +106,7 @@ class ObjectReader(io.RawIOBase):
         if self._digest:
             self._digest.update(memoryview(buffer)[:count])
         if not count or self._position == self._download_end:
-            self._finished = download.final or self._position == self._stop
+            self._finished = True
             self._disconnect()
         return count
 
@@ -147,7 +130,7 @@ class ObjectReader(io.RawIOBase):
 
 
 def upload_in_chunks(
-    send: Callable[[str, bytes], ChunkReply], source: BinaryIO, size: int, patience: float
+    send: Callable[[str, bytes], Reply], source: BinaryIO, size: int, patience: float
 ) -> str:
     """Fill a resumable upload through `send(content_range, chunk)`, and give the object's generation."""
     backoff = Backoff(patience)
@@ -157,15 +140,17 @@ def upload_in_chunks(
         span = f"{stored}-{stored + len(chunk) - 1}" if chunk else "*"
         try:
             reply = send(f"bytes {span}/{size}", chunk)
+            if reply.status != 308:
+                return str(reply.json()["generation"])
+            reply.read()
         except ApiError as error:
             if error.status in (404, 410):
                 raise ApiError("The upload was forgotten and must start again.") from error
             backoff.wait(error)
             unsure = True
             continue
-        if reply.status != 308:
-            return str(json.loads(reply.body)["generation"])
-        before, stored = stored, int(reply.stored_range.rpartition("-")[2]) + 1 if reply.stored_range else 0
+        span = reply.headers["Range"]
+        before, stored = stored, int(span.rpartition("-")[2]) + 1 if span else 0
         if stored > before:
             backoff.reset()
         elif not unsure:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, Union
 
 from stagewise_worker.common.errors import ConfigError, Damaged, NotFound, StoreError
 from stagewise_worker.protocol.layout import FORMAT, PlanFolder
+from stagewise_worker.stores import is_folder
 from stagewise_worker.stores.base import Store, to_json
 
 Ref = Union[str, list[Any]]
@@ -141,7 +142,7 @@ class Job(Document):
         return folders is None or any(PurePosixPath(path).is_relative_to(folder) for folder in folders)
 
     def require_shared(self, url: str) -> None:
-        if not url.startswith("gs://") and not self.shares(url):
+        if is_folder(url) and not self.shares(url):
             raise ConfigError(
                 f"The stage's machines do not share the path {url} with Airflow. Use a gs:// URL or, on "
                 "Kubernetes, a shared volume that pod_template and Airflow both mount at that path."

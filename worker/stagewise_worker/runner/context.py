@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from stagewise_worker.common.errors import StagewiseError
 from stagewise_worker.data.keeping import file_to_keep, publish
 from stagewise_worker.data.listing import locate
-from stagewise_worker.data.references import File
+from stagewise_worker.data.references import File, open_by_default
 from stagewise_worker.runner.once import NotPartOfAKey, memo
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Call(NotPartOfAKey):
         return self._keep(file_to_keep(path), None if to is None else _absolute(os.fspath(to)))
 
     def _keep(self, path: Path, to: str | None) -> File:
-        return publish(path, to or f"{_kept_files().name}/{uuid.uuid4().hex}/", File.default_access)
+        return publish(path, to or f"{_kept_files().name}/{uuid.uuid4().hex}/", open_by_default)
 
     def preempt(self) -> None:
         """On `Local`, kill this whole machine without notice."""

@@ -1,14 +1,47 @@
-"""Stores as a machine reaches them."""
+"""Finds a store by the scheme of its URL."""
 
 from __future__ import annotations
 
-from stagewise_worker.stores.base import Store
+import re
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.stores.base import OpenStore, Store
 from stagewise_worker.stores.directory import DirectoryStore
 
+if TYPE_CHECKING:
+    from stagewise_worker.google.tokens import Login
 
-def open_store(url: str) -> Store:
-    if "://" not in url:
-        return DirectoryStore(url)
-    from stagewise_worker.stores.gcs import GcsStore
 
-    return GcsStore(url)
+def _open_gcs(url: str, open_other: OpenStore, google: Callable[[], Login] | None) -> Store:
+    from stagewise_worker.stores.gcs import GcsStore  # HTTP and TLS are slow to import.
+
+    return GcsStore(url, open_other, google() if google else None)
+
+
+SCHEMES = {"gs": _open_gcs}
+
+
+def is_folder(url: str) -> bool:
+    """Whether it is a path, as opposed to a URL with a scheme."""
+    return not re.match(r"[\w+.-]+://", url)
+
+
+def check_scheme(url: str) -> None:
+    scheme = url.partition("://")[0]
+    if not is_folder(url) and scheme not in SCHEMES:
+        known = " or ".join(f"{name}://" for name in SCHEMES)
+        raise ConfigError(
+            f"stagewise has no store for {scheme}:// URLs. Give a folder's path, or a URL that starts with {known}."
+        )
+
+
+def open_store(url: str, google: Callable[[], Login] | None = None) -> Store:
+    """`google` is called once for each bucket that is opened. Without it, requests are made as this machine."""
+    check_scheme(url)
+    open_other = cache(partial(open_store, google=google))
+    if is_folder(url):
+        return DirectoryStore(url, open_other)
+    return SCHEMES[url.partition("://")[0]](url, open_other, google)

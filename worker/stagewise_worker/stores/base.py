@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +13,7 @@ from stagewise_worker.common.errors import Damaged, NotFound
 
 ROOT = "v1"
 """The folder that holds all of a store. It never changes, since each document has its own version."""
+OpenStore = Callable[[str], "Store"]
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,13 @@ class Store(ABC):
     missing right, raises `StoreError` at once and names the fix.
     """
 
-    url: str
     pace: float
     """Seconds to leave between polls of one thing, and between writes of one key."""
+
+    def __init__(self, url: str, open_other: OpenStore) -> None:
+        self.url = url
+        self.open_other = open_other
+        """Opens another bucket or folder with the same credentials."""
 
     @abstractmethod
     def stat(self, key: str) -> Entry | None: ...
@@ -83,12 +88,6 @@ class Store(ABC):
     @abstractmethod
     def folders(self, prefix: str) -> list[str]:
         """The sorted names of the folders directly below a folder."""
-
-    def open_other(self, url: str) -> Store:
-        """Another bucket or folder, with the same credentials."""
-        from stagewise_worker.stores import open_store
-
-        return open_store(url)
 
     def establish(self, *, private: bool) -> None:  # noqa: B027
         """Make the store if it is a folder that is not there yet; a `private` one for this user alone."""

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import NotFound, StoreError, StoreUnavailable
-from stagewise_worker.stores.base import ROOT, Entry, Store
+from stagewise_worker.stores.base import ROOT, Entry, OpenStore, Store
 
 T = TypeVar("T")
 _OWN_FILE = ".stagewise-"
@@ -29,8 +29,8 @@ _FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
 class DirectoryStore(Store):
     pace = 0.1
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.url = os.path.abspath(os.path.expanduser(path))
+    def __init__(self, path: str | os.PathLike[str], open_other: OpenStore | None = None) -> None:
+        super().__init__(os.path.abspath(os.path.expanduser(path)), open_other or DirectoryStore)
         self._expected = self._rights_proven = False
         self._patience = 0.0
 

@@ -15,6 +15,7 @@ from stagewise.backends.options import option
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.documents import Job
+from stagewise_worker.stores import is_folder
 
 _DEFAULT_CONNECTION = "kubernetes_default"
 
@@ -89,7 +90,7 @@ class Kubernetes(Backend):
     def check(self, job: Job) -> None:
         super().check(job)
         mounts = self.shared_folders(job)
-        if not self.store.startswith("gs://") and not any(
+        if is_folder(self.store) and not any(
             map(PurePosixPath(self.store).is_relative_to, mounts)
         ):
             raise ConfigError(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from stagewise_worker.data.listing import Listing, locate
 from stagewise_worker.data.references import Cached
-from stagewise_worker.data.versions import listing_from_json, listing_to_json, pin, version_id
+from stagewise_worker.data.versions import ListingJson, listing_from_json, listing_to_json, pin, version_id
 from stagewise_worker.protocol.layout import PlanFolder, digest, run_data_folder, slug
 from stagewise_worker.stores.base import Store, to_json
 
@@ -69,7 +69,7 @@ class DatasetVersions:
         )
         return listing
 
-    def _pin_anew(self, url: str, key: str, last: dict[str, Any] | None) -> Listing:
+    def _pin_anew(self, url: str, key: str, last: ListingJson | None) -> Listing:
         listing = pin(url, self._store.open_other)
         record = {**listing_to_json(listing), **self._run.life.stamp, "stage": self._run.stage}
         if not self._store.create(key, to_json(record)):

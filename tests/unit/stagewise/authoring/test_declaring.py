@@ -48,7 +48,7 @@ def fit(config, seed=0):
         (lambda: Local(cpu=4), "Did you mean 'cpus'?"),
         (lambda: Local(4), "takes its options by name"),
         (lambda: Local(machines=None), "a whole number, 1 or more"),
-        (lambda: Local(store="s3://bucket"), "an absolute path, or a URL"),
+        (lambda: Local(store="s3://bucket"), "no store for s3:"),
         (lambda: Local(capacity=8), 'Capacity("lab", cpus=64)'),
         (lambda: Capacity("lab"), "limits nothing"),
         (

@@ -11,19 +11,21 @@ import pytest
 from google.api_core import exceptions
 from google.cloud import container_v1, secretmanager, storage
 
+from stagewise import File, Local, Results
 from stagewise.storage.address import StoreAddress
 from stagewise.storage.credentials import google_credentials
 from stagewise_worker.common.errors import ConfigError, StoreError
+from tests.support.simulators.cloud import AIRFLOW_ACCOUNT
 
 THROUGH_A_CONNECTION = """
 import os
 from concurrent.futures import ThreadPoolExecutor
-from stagewise.stores import StoreAddress
-from stagewise_worker.errors import ConfigError
+from stagewise.storage.address import StoreAddress
+from stagewise_worker.common.errors import ConfigError
 
 store = StoreAddress("gs://bucket", "ours").open()
 chained = StoreAddress("gs://bucket", "ours", ("first@acme", "last@acme")).open()
-print("acts as", chained.credentials.service_account_email)
+print("acts as", chained.login.credentials.service_account_email)
 del os.environ["AIRFLOW_CONN_OURS"]
 ThreadPoolExecutor().submit(store.put, "key", b"x").result()
 try:
@@ -39,6 +41,26 @@ def test_a_connection_is_looked_up_once_and_supplies_the_account(cloud, tmp_path
     assert [entry.principal for entry in cloud.log if "/upload/" in entry.target] == ["ours@acme"]
     assert "acts as last@acme" in output
     assert "connection 'ours' does not exist" in output
+
+
+def test_a_file_from_no_store_is_read_through_the_default_connection(cloud, tmp_path):
+    cloud.storage.put("bucket", "key", b"x")
+    assert File("gs://bucket/key").download(tmp_path).read_bytes() == b"x"
+    assert {entry.principal for entry in cloud.log if "/storage/" in entry.target} == {AIRFLOW_ACCOUNT}
+
+
+def test_the_quota_project_is_named(cloud, monkeypatch):
+    monkeypatch.delenv("AIRFLOW_CONN_GOOGLE_CLOUD_DEFAULT")
+    monkeypatch.setenv("GOOGLE_CLOUD_QUOTA_PROJECT", "billed")
+    assert StoreAddress("gs://bucket").open().login.headers()["x-goog-user-project"] == "billed"
+
+
+@pytest.mark.parametrize(
+    "use", [lambda url: Local(store=url), lambda url: Results.open(url, "dag", "run", "stage")]
+)
+def test_an_unknown_scheme_is_refused_and_the_known_ones_are_named(use):
+    with pytest.raises(ConfigError, match=r"no store for s3:// URLs.*gs://"):
+        use("s3://bucket/store")
 
 
 def test_default_credentials_can_impersonate(cloud):

@@ -24,7 +24,7 @@ URL = "gs://bucket/data"
 DATA = random.Random(0).randbytes(6 << 20)
 FETCHER = """
 import sys
-from stagewise_worker.data.cache import Cache
+from stagewise_worker.data.cache.leases import Cache
 from stagewise_worker.data.versions import pin, version_id
 from stagewise_worker.stores.gcs import GcsStore
 listing = pin(sys.argv[1], GcsStore)

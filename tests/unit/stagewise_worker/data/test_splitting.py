@@ -1,5 +1,4 @@
 import bz2
-import datetime
 import gzip
 import io
 import lzma
@@ -89,18 +88,8 @@ def test_frames_and_series_keep_their_index_and_types(split, texts):
 def test_compressed_files_and_consecutive_pickles(split, pack, protocol):
     records = [{"n": number, "twice": [[number]] * 2} for number in range(5)]
     expected = [records[:3], records[3:]]
-    assert split(pack(pickle.dumps(records, protocol) + b"\n"), 2) == expected
+    assert split(pack(pickle.dumps(records, protocol)), 2) == expected
     assert split(pack(b"".join(pickle.dumps(record, protocol) for record in records)), 2) == expected
-
-
-def test_python_2(split):
-    # What Python 2.7 writes for ["caf\xe9", datetime.date(2020, 1, 2)].
-    data = (
-        b"\x80\x02]q\x00(U\x04caf\xe9q\x01cdatetime\ndate\nq\x02U\x04\x07\xe4\x01\x02q\x03\x85q\x04Rq\x05e."
-    )
-    value = ["café", datetime.date(2020, 1, 2)]
-    assert split(data, 1) == [value]
-    assert split(data * 2, 1) == [[value, value]]
 
 
 def test_more_parts_than_items(split):
@@ -131,6 +120,8 @@ WHOLE = pickle.dumps(list(range(5000)))
         (gzip.compress(WHOLE)[:-8] + bytes(8), "damaged"),
         (b"\xffPNG", "not a pickle"),
         (zipped(WHOLE, WHOLE), "holds 2 files"),
+        (pickle.dumps([1], 0) + b"\n", "pickle 2 of the file.*such as a newline.*Remove"),
+        (b"\x80\x02]q\x00U\x04caf\xe9q\x01a.", "written by Python 2.*encoding.*write it again"),
         (b"cnot_installed\nModel\n.", "needs not_installed.Model.*in the image"),
         (b"c__main__\nNoSuchModel\n.", "move it to a module"),
         (pickle.dumps({1, 2}), "builtins.set, which cannot be split"),

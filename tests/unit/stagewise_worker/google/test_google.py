@@ -36,6 +36,7 @@ def test_a_short_lived_token_is_renewed_before_it_is_refused(cloud):
 
 def test_a_pod_outlasts_the_refusals_of_its_first_seconds(cloud, monkeypatch):
     monkeypatch.setenv("http_proxy", cloud.url)
+    monkeypatch.setenv("no_proxy", cloud.address)
     cloud.metadata.refusals = 2
     assert GcsStore("gs://bucket").create("key", b"")
     cloud.metadata.refusals = 2

@@ -1,14 +1,15 @@
-"""Both Cloud Storage stores, against a service that misbehaves."""
+"""The Cloud Storage store, as a machine and as Airflow, against a service that misbehaves."""
 
 import gzip
 import math
 import random
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
-from stagewise.storage.credentials import GoogleClientStore
+from stagewise.storage.credentials import ConnectionLogin
 from stagewise_worker.common.errors import ConfigError, NotFound, StoreError, StoreUnavailable
 from stagewise_worker.google.transfers import CHUNK
 from stagewise_worker.stores.gcs import GcsStore
@@ -19,9 +20,9 @@ MIB = 1 << 20
 BIG = random.Random(0).randbytes(CHUNK + MIB + 7)
 
 
-@pytest.fixture(params=[GcsStore, GoogleClientStore])
+@pytest.fixture(params=["machine", "connection"])
 def kind(request, cloud):
-    return request.param
+    return GcsStore if request.param == "machine" else partial(GcsStore, login=ConnectionLogin())
 
 
 @pytest.fixture

@@ -15,10 +15,10 @@ from stagewise_worker.data.cache.copies import About, Copy, Record, fingerprint,
 from stagewise_worker.data.cache.room import Room
 from stagewise_worker.data.checksums import Checksum
 from stagewise_worker.data.errors import CacheBusy, NoRoom
-from stagewise_worker.data.listing import Listing, OpenStore, parents
+from stagewise_worker.data.listing import Listing, parents
 from stagewise_worker.data.transfer import Progress, Transfer
 from stagewise_worker.data.versions import is_plain_name
-from stagewise_worker.stores.base import Entry, to_json
+from stagewise_worker.stores.base import Entry, OpenStore, to_json
 
 _READ_ONLY, _READ_ONLY_FOLDER = 0o400, 0o500
 

@@ -16,9 +16,10 @@ from stagewise_worker.common.errors import ConfigError, StoreError
 from stagewise_worker.data.cache.copies import Copy
 from stagewise_worker.data.cache.filling import Filling
 from stagewise_worker.data.cache.room import Room
-from stagewise_worker.data.listing import Listing, OpenStore
+from stagewise_worker.data.listing import Listing
 from stagewise_worker.data.transfer import STREAMS, IsCancelled, Progress, full_disk_explained, stop_if
 from stagewise_worker.data.versions import check_names, version_id
+from stagewise_worker.stores.base import OpenStore
 
 _POLL = 0.1
 
