@@ -12,7 +12,7 @@ import time
 from benchmarks.versus.measure import Row
 from devtools import processes
 from devtools.waiting import wait_for
-from stagewise.backends.kubernetes.cluster.api import PODS, Fault
+from stagewise.backends.kubernetes.cluster.api import PODS, ClusterError
 from stagewise.backends.kubernetes.pod.manifest import ATTEMPT, INSTALLATION
 from stagewise_worker.agent.heartbeat import PULSE_SECONDS
 from stagewise_worker.protocol.layout import AttemptRef, live_folder
@@ -57,8 +57,8 @@ class HollowNodes:
         while not self._stop.wait(3):
             try:
                 work()
-            except Fault as fault:  # A conflict, or a slow answer on busy cores.
-                print(f"The hollow nodes will try again: {fault}", flush=True)
+            except ClusterError as error:  # A conflict, or a slow answer on busy cores.
+                print(f"The hollow nodes will try again: {error}", flush=True)
 
     def _renew_leases(self) -> None:
         now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")

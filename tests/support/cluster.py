@@ -62,7 +62,7 @@ class Lab(ExitStack):
         self._nodes = set()
         self.makes_nodes = bool(os.environ.get("CLUSTER_NODE"))
         self._client = config.new_client_from_config(given("CLUSTER_KUBECONFIG"))
-        self.api = Api(lambda: Access(self._client, Cluster(self.namespace)))
+        self.api = Api(lambda: Access(self._client.configuration, Cluster(self.namespace)))
         self.shared = Path(given("CLUSTER_SHARED"), self.namespace)
         self.shared.mkdir()
         self.callback(shutil.rmtree, self.shared, ignore_errors=True)

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from stagewise.backends.base import Json
-from stagewise.backends.compute_engine import faults
+from stagewise.backends.compute_engine import setbacks
 from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, errors_of, is_busy, last_part
 from stagewise.backends.compute_engine.config import ComputeEngine
-from stagewise.backends.compute_engine.faults import Fault
 from stagewise.backends.compute_engine.provider import VmProvider
+from stagewise.backends.compute_engine.setbacks import Setback
 from stagewise.backends.compute_engine.vm.request import SCRIPT, metadata_of
 from stagewise.backends.compute_engine.vm.script import Boot, boot_failure
 from stagewise.backends.compute_engine.vm.shapes import Shape, room_text
@@ -183,7 +183,7 @@ class BorrowedVms(VmProvider):
             and fits(needs_of(launch), machine["room"])
         )
 
-    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Fault]:
+    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Setback]:
         if not self._instances:
             return []
         launch, busy = demand[0], busy_machines(ledger)
@@ -193,9 +193,9 @@ class BorrowedVms(VmProvider):
             if instance.name in held:
                 id, machine = held[instance.name]
                 machine["dismissed"] |= machine["up"] and id not in busy and not self.suits(machine, launch)
-                barred.append(self.setbacks.barring(instance.name) or Fault("the instances are in use"))
-            elif fault := self.setbacks.barring(instance.name):
-                barred.append(fault)
+                barred.append(self.setbacks.barring(instance.name) or Setback("the instances are in use"))
+            elif setback := self.setbacks.barring(instance.name):
+                barred.append(setback)
             else:
                 spare[instance.name] = instance
         rooms = {name: instance.shape.room for name, instance in spare.items()}
@@ -261,7 +261,7 @@ class BorrowedVms(VmProvider):
             cause = (
                 f"The VM {machine['name']} stopped before its worker was heard. See its serial console's log."
             )
-            self._give_up(id, machine, Fault(cause, suspect=True))
+            self._give_up(id, machine, Setback(cause, suspect=True))
         self._failed.setdefault(id, "it was stopped")
 
     def _watch_boot(self, vm: Json, id: str, machine: Machine) -> None:
@@ -275,7 +275,7 @@ class BorrowedVms(VmProvider):
         elif not (self.site.heartbeats.news(id) or id in self._failed):
             console = self.client.console(machine["zone"], machine["name"])
             if failure := boot_failure(machine["name"], console, self.is_overdue(machine), id):
-                self._give_up(id, machine, Fault(failure, lasting=True))
+                self._give_up(id, machine, Setback(failure, retryable=False))
 
     def _start(self, vm: Json, id: str, machine: Machine) -> None:
         name, zone = machine["name"], machine["zone"]
@@ -285,7 +285,7 @@ class BorrowedVms(VmProvider):
                 f"The VM {name} is {vm['status'] if not claimant else 'claimed by another back end'}, so it may hold "
                 f"somebody else's work. Once it is free, run `gcloud compute instances stop {name} --zone {zone}`."
             )
-            return self._give_up(id, machine, Fault(refusal, lasting=True))
+            return self._give_up(id, machine, Setback(refusal, retryable=False))
         if time.time() - machine["created"] > CLAIM_SECONDS / 2 and id not in self._starts:
             self._failed[id] = "it was never started"
             return None
@@ -297,13 +297,13 @@ class BorrowedVms(VmProvider):
                 self.client.operation(zone, known["name"]) if known else self.client.start(zone, name, id)
             )
         except ApiError as error:
-            if faults.is_repeatable(error) or is_busy(error):
+            if setbacks.is_repeatable(error) or is_busy(error):
                 raise
             return self._give_up(
-                id, machine, faults.request_fault(error, self.backend.project, zone, machine["room"])
+                id, machine, setbacks.request_setback(error, self.backend.project, zone, machine["room"])
             )
         if errors := errors_of(self._starts[id]):
-            self._give_up(id, machine, faults.operation_fault(errors, zone, machine["room"]))
+            self._give_up(id, machine, setbacks.operation_setback(errors, zone, machine["room"]))
         elif known and known["status"] == "DONE" and vm["status"] in STOPPED:
             self._note_stop(id, machine)
         return None
@@ -314,6 +314,6 @@ class BorrowedVms(VmProvider):
         script = self.boot.script(machine["image"], int(machine["room"]["gpus"]), borrowed=id)
         return {**items, **saved, SCRIPT: script, CLAIM: f"{id} {time.time():.0f}"}
 
-    def _give_up(self, id: str, machine: Machine, fault: Fault) -> None:
-        self._failed[id] = fault.message
-        self.setbacks.add(machine["name"], fault)
+    def _give_up(self, id: str, machine: Machine, setback: Setback) -> None:
+        self._failed[id] = setback.message
+        self.setbacks.add(machine["name"], setback)

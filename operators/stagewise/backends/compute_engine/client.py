@@ -13,7 +13,7 @@ from typing import Any
 
 from stagewise.backends.base import Json
 from stagewise.backends.compute_engine.config import ComputeEngine
-from stagewise.backends.compute_engine.faults import explain
+from stagewise.backends.compute_engine.setbacks import explain
 from stagewise.storage.credentials import as_api_error, google_credentials
 from stagewise_worker.common.errors import ConfigError, TemporaryError
 from stagewise_worker.google.faults import ApiError

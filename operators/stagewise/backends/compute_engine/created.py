@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stagewise.backends.base import Json
-from stagewise.backends.compute_engine import faults
+from stagewise.backends.compute_engine import setbacks
 from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, Listed, errors_of
-from stagewise.backends.compute_engine.faults import Fault
 from stagewise.backends.compute_engine.provider import VmProvider, reasons
+from stagewise.backends.compute_engine.setbacks import Setback
 from stagewise.backends.compute_engine.vm import request, shapes
 from stagewise.backends.compute_engine.vm.catalog import Catalog
 from stagewise.backends.compute_engine.vm.script import Boot, boot_failure
@@ -42,7 +42,7 @@ class _Order:
     machines: dict[str, Machine] = field(default_factory=dict)
     operation: Json | None = None
     done: bool = False
-    fault: Fault | None = None
+    setback: Setback | None = None
     """Why it gave fewer working VMs than it asked for."""
     proven: bool = False
     """All its VMs have come up."""
@@ -87,19 +87,19 @@ class CreatedVms(VmProvider):
             and machine["disk"] >= self._disk(launch)
         )
 
-    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Fault]:
+    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Setback]:
         if self._catalog is None:
             return []
         launch, needs = max(demand, key=self._disk), needs_of(demand[0])
-        self._let_go_of_misfits(ledger, launch)
+        self._dismiss_unusable(ledger, launch)
         spot = self._wants_spot(launch)
         most = min(self.backend.most_at_once(launch.job), launch.plan.tasks)
         calls = most if launch.attempt.number == 1 else len(demand)
-        barred: list[Fault] = []
+        barred: list[Setback] = []
         for zone, shape in self._catalog.options(needs, launch.job.gpu_type, calls).items():
             facts = self._facts(launch, zone, shape, spot)
-            if fault := self._barring(facts):
-                barred.append(fault)
+            if setback := self._barring(facts):
+                barred.append(setback)
                 continue
             held = (
                 m for m in ledger["machines"].values() if m["plan"] == facts["plan"] and not m["dismissed"]
@@ -112,7 +112,7 @@ class CreatedVms(VmProvider):
                 name = f"{request.NAME_PREFIX}{facts['order']}-{number}"
                 ledger["machines"][name] = new_machine(name, shape.room, note=note, **facts)
             return barred if count else []
-        if self.backend.spot and not spot and all(fault.lasting for fault in barred):
+        if self.backend.spot and not spot and not any(setback.retryable for setback in barred):
             # A project may have quota for Spot alone. One unlucky task must not fail the stage.
             self._kept_on_spot.add(launch.attempt.folder.path)
             return []
@@ -123,10 +123,10 @@ class CreatedVms(VmProvider):
             self.backend.wants_spot(launch.barren_losses) or launch.attempt.folder.path in self._kept_on_spot
         )
 
-    def _barring(self, facts: Machine) -> Fault | None:
+    def _barring(self, facts: Machine) -> Setback | None:
         if facts["machine_type"] in shapes.SPOT_ONLY and not facts["spot"]:
             fix = "Set spot=True, or give another machine_type."
-            return Fault(f"Google does not offer {facts['machine_type']} on demand. {fix}", lasting=True)
+            return Setback(f"Google does not offer {facts['machine_type']} on demand. {fix}", retryable=False)
         return self.setbacks.barring(_way(facts))
 
     def _facts(self, launch: Launch, zone: str, shape: Shape, spot: bool) -> Machine:
@@ -145,7 +145,7 @@ class CreatedVms(VmProvider):
     def _disk(self, launch: Launch) -> int:
         return math.ceil(int(self.backend.disk) / 2**30) if self.backend.disk else shapes.disk_gib(launch)
 
-    def _let_go_of_misfits(self, ledger: Sheet, launch: Launch) -> None:
+    def _dismiss_unusable(self, ledger: Sheet, launch: Launch) -> None:
         """End the idle VMs that an earlier stage of this run kept for a stage that cannot use them."""
         if self.backend.idle_timeout is None:
             plan, busy = launch.attempt.folder.path, busy_machines(ledger)
@@ -167,8 +167,8 @@ class CreatedVms(VmProvider):
         for order in self._orders.values():
             if order.sample["zone"] in zones:
                 conditions |= self._judge(order, vms)
-            elif order.fault and order.operation is None:
-                conditions |= dict.fromkeys(order.machines, Condition("gone", order.fault.message))
+            elif order.setback and order.operation is None:
+                conditions |= dict.fromkeys(order.machines, Condition("gone", order.setback.message))
         return conditions
 
     def _take_orders(self, machines: dict[str, Machine]) -> None:
@@ -200,7 +200,7 @@ class CreatedVms(VmProvider):
             if order.operation["status"] == "DONE":
                 self._conclude(order, order.operation)
         except ApiError as error:
-            self._suffer(order, error)
+            self._take_error(order, error)
 
     def _conclude(self, order: _Order, operation: Json) -> None:
         zone, errors = order.sample["zone"], errors_of(operation)
@@ -209,34 +209,34 @@ class CreatedVms(VmProvider):
         if not errors and counts.get("failedToCreateVmCount") and "operationGroupId" in operation:
             errors = self.client.errors_in_group(zone, operation["operationGroupId"])
         if errors or counts.get("failedToCreateVmCount"):
-            self._blame(order, faults.operation_fault(errors, zone, order.sample["room"]))
+            self._blame(order, setbacks.operation_setback(errors, zone, order.sample["room"]))
         order.done = True
 
-    def _suffer(self, order: _Order, error: ApiError) -> None:
+    def _take_error(self, order: _Order, error: ApiError) -> None:
         sample = order.sample
         if order.operation and error.status == 404:
             order.done = True
-        elif error.status == 503 and faults.is_repeatable(error):
+        elif error.status == 503 and setbacks.is_repeatable(error):
             # One zone's outage must not hold up the others. VMs that appear after all are deleted as strays.
             if time.time() - sample["created"] > _OUTAGE_SECONDS:
                 order.done = True
-                self._blame(order, Fault(f"{sample['zone']} does not answer: {error}"))
-        elif order.operation or faults.is_repeatable(error):
+                self._blame(order, Setback(f"{sample['zone']} does not answer: {error}"))
+        elif order.operation or setbacks.is_repeatable(error):
             raise error
         elif self._ask_notice and error.status == 400 and request.NOTICE_FIELD in str(error):
             self._ask_notice = False
         else:
             order.done = True
             self._blame(
-                order, faults.request_fault(error, self.backend.project, sample["zone"], sample["room"])
+                order, setbacks.request_setback(error, self.backend.project, sample["zone"], sample["room"])
             )
 
-    def _blame(self, order: _Order, fault: Fault, *, anywhere: bool = False) -> None:
+    def _blame(self, order: _Order, setback: Setback, *, anywhere: bool = False) -> None:
         """An order counts once, however many of its VMs fail."""
-        if order.fault is None or (fault.lasting and not order.fault.lasting):
-            order.fault = fault
+        if order.setback is None or (not setback.retryable and order.setback.retryable):
+            order.setback = setback
             for zone in self.backend.zones if anywhere else [order.sample["zone"]]:
-                self.setbacks.add(_way({**order.sample, "zone": zone}), fault)
+                self.setbacks.add(_way({**order.sample, "zone": zone}), setback)
 
     def _list(self, zones: set[str]) -> tuple[dict[str, Listed], set[str]]:
         """The fleet's VMs, and the zones that answered. One zone's outage must not blind us to the others."""
@@ -265,14 +265,14 @@ class CreatedVms(VmProvider):
             machine, self._looked[id] = machines[id], time.monotonic()
             console = self.client.console(machine["zone"], id)
             if failure := boot_failure(id, console, self.is_overdue(machine)):
-                self._condemn(machine, failure, machines)
+                self._give_up_boot(machine, failure, machines)
 
-    def _condemn(self, failed: Machine, failure: str, machines: dict[str, Machine]) -> None:
+    def _give_up_boot(self, failed: Machine, failure: str, machines: dict[str, Machine]) -> None:
         """With no proof that the image can boot, every VM that is trying it is given up."""
         alike = [id for id, machine in machines.items() if _way(machine)[1:] == _way(failed)[1:]]
         chance = any(machines[id]["up"] or self.site.heartbeats.news(id) for id in alike)
         self._blame(
-            self._orders[failed["order"]], Fault(failure, lasting=not chance, suspect=chance), anywhere=True
+            self._orders[failed["order"]], Setback(failure, retryable=chance, suspect=chance), anywhere=True
         )
         self._failed |= dict.fromkeys([failed["name"]] if chance else alike, failure)
 
@@ -302,22 +302,26 @@ class CreatedVms(VmProvider):
                 conditions[id] = Condition(
                     "gone", "it was stopped" if status else "it was preempted or deleted"
                 )
-                if not (machine["up"] or self.site.heartbeats.news(id) or order.fault):
-                    self._explain_stillbirth(order, machine)
-        if not order.fault and all(machine["up"] for machine in order.machines.values()) and not order.proven:
+                if not (machine["up"] or self.site.heartbeats.news(id) or order.setback):
+                    self._explain_early_end(order, machine)
+        if (
+            not order.setback
+            and all(machine["up"] for machine in order.machines.values())
+            and not order.proven
+        ):
             order.proven = True
             self.setbacks.clear(_way(order.sample))
         return conditions
 
-    def _explain_stillbirth(self, order: _Order, machine: Machine) -> None:
+    def _explain_early_end(self, order: _Order, machine: Machine) -> None:
         name, zone = machine["name"], machine["zone"]
         if order.operation is None or machine.get("released"):
             return
         if machine["spot"] and self.client.was_preempted(zone, name):
-            self._blame(order, Fault(f"VMs in {zone} were preempted as they started"))
+            self._blame(order, Setback(f"VMs in {zone} were preempted as they started"))
         else:
             cause = (
                 f"The VM {name} ended before its worker was heard. See whether something in the project stops or "
                 "deletes new VMs, and whether Airflow's account has compute.instances.getSerialPortOutput."
             )
-            self._blame(order, Fault(cause, suspect=True), anywhere=True)
+            self._blame(order, Setback(cause, suspect=True), anywhere=True)

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
 from stagewise.backends.compute_engine.client import Client
-from stagewise.backends.compute_engine.faults import Fault, Setbacks, explain
+from stagewise.backends.compute_engine.setbacks import Setback, Setbacks, explain
 from stagewise.backends.compute_engine.vm.script import Boot
+from stagewise.backends.cooldown import Cooldown
 from stagewise.backends.fleet.driver import EMPTY, Condition, Machine, Provider
 from stagewise.backends.fleet.placement import fits, needs_of
 from stagewise.engine.driver import Launch, Sighting, Site
@@ -29,10 +30,10 @@ class VmProvider(Provider):
         self.ledger = Ledger(site.store, boot.ledger_key, EMPTY)
         self.setbacks = Setbacks()
         self._conditions: dict[str, Condition] = {}
-        self._trouble: Fault | None = None
+        self._trouble: Setback | None = None
         self._round: Future[None] | None = None
         self._ended = -float("inf")
-        self._failures = 0
+        self._cooldown = Cooldown(_BOOTING_SECONDS, _LONGEST_SECONDS)
         self._surveyed: set[tuple[str, bool]] | None = None
 
     @abstractmethod
@@ -40,7 +41,7 @@ class VmProvider(Provider):
         """One round: bring the VMs closer to the ledger, and say which are not simply alive."""
 
     @abstractmethod
-    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Fault]:
+    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Setback]:
         """Add machines to the ledger, or say what stands in the way."""
 
     @property
@@ -53,10 +54,10 @@ class VmProvider(Provider):
     def reserve(self, ledger: Sheet, demand: Sequence[Launch]) -> Sighting:
         before = len(ledger["machines"])
         try:
-            faults = [self._trouble] if self._trouble else self.order(ledger, demand)
+            setbacks = [self._trouble] if self._trouble else self.order(ledger, demand)
         except ConfigError as error:
-            faults = [Fault(str(error), lasting=True)]
-        if not faults or len(ledger["machines"]) > before:
+            setbacks = [Setback(str(error), retryable=False)]
+        if not setbacks or len(ledger["machines"]) > before:
             added = list(ledger["machines"].values())[before:]
             return Sighting(
                 "starting", "Compute Engine to give a VM" + (added[0].get("note", "") if added else "")
@@ -64,25 +65,23 @@ class VmProvider(Provider):
         if any(
             self.could_run(machine, demand[0]) for machine in ledger["machines"].values() if machine["up"]
         ):
-            return Sighting("queued", f"room on a running VM, as no more can be had: {reasons(faults)}")
-        if all(fault.lasting for fault in faults):
-            return Sighting("ended", reasons(faults), Cause.FATAL)
-        return Sighting("starting", f"Compute Engine to give a VM: {reasons(faults)}")
+            return Sighting("queued", f"room on a running VM, as no more can be had: {reasons(setbacks)}")
+        if not any(setback.retryable for setback in setbacks):
+            return Sighting("ended", reasons(setbacks), Cause.FATAL)
+        return Sighting("starting", f"Compute Engine to give a VM: {reasons(setbacks)}")
 
     def converge(self, ledger: Sheet) -> None:
         if self._round and not self._round.done():
             return
         machines = ledger["machines"]
         wishes = {(id, machine["dismissed"]) for id, machine in machines.items()}
-        if self._failures:
-            pause = min(2.0**self._failures, _LONGEST_SECONDS)
-        elif self._surveyed is None or not wishes <= self._surveyed:
-            pause = 1
+        if self._trouble or self._surveyed is None or not wishes <= self._surveyed:
+            pause = 1.0
         else:
             pause = (
                 _STEADY_SECONDS if all(machine["up"] for machine in machines.values()) else _BOOTING_SECONDS
             )
-        if time.monotonic() - self._ended >= pause:
+        if time.monotonic() - self._ended >= pause and self._cooldown.is_over:
             self._surveyed = wishes
             self._round = self.site.pool.submit(self._run_round, machines)
 
@@ -105,24 +104,26 @@ class VmProvider(Provider):
         try:
             self._conditions, self._trouble = self.survey(machines), None
         except ApiError as error:
-            self._trouble = Fault(explain(error, self.backend.project), lasting=not error.passing)
+            self._trouble = Setback(explain(error, self.backend.project), retryable=error.passing)
         except (ConfigError, StoreError, TemporaryError) as error:
-            self._trouble = Fault(str(error), lasting=isinstance(error, ConfigError))
+            self._trouble = Setback(str(error), retryable=not isinstance(error, ConfigError))
         except Exception as error:
             _log.exception("A fault in stagewise's Compute Engine back end.")
-            self._trouble = Fault(repr(error))
+            self._trouble = Setback(repr(error))
         if self._trouble:
             _log.warning("%s", self._trouble.message)
-            self._conditions = self._conditions | self._never_to_come(machines, self._trouble)
-        self._failures = min(self._failures + 1, 10) if self._trouble else 0
+            self._conditions = self._conditions | self._unobservable(machines, self._trouble)
+            self._cooldown.begin()
+        else:
+            self._cooldown.reset()
         self._ended = time.monotonic()
         self.site.wake()
 
-    def _never_to_come(self, machines: dict[str, Machine], trouble: Fault) -> dict[str, Condition]:
+    def _unobservable(self, machines: dict[str, Machine], trouble: Setback) -> dict[str, Condition]:
         """Once a right is withdrawn, nothing can be learned of new machines. Struck off, they end themselves."""
-        awaited = [id for id, machine in machines.items() if trouble.lasting and not machine["up"]]
+        awaited = [id for id, machine in machines.items() if not trouble.retryable and not machine["up"]]
         return dict.fromkeys(awaited, Condition("gone", trouble.message))
 
 
-def reasons(faults: Iterable[Fault]) -> str:
-    return "; ".join(dict.fromkeys(fault.message for fault in faults))
+def reasons(setbacks: Iterable[Setback]) -> str:
+    return "; ".join(dict.fromkeys(setback.message for setback in setbacks))

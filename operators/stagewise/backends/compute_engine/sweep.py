@@ -9,7 +9,7 @@ from functools import partial
 from stagewise.backends.compute_engine import borrowed
 from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, connected, is_busy
 from stagewise.backends.compute_engine.config import ComputeEngine
-from stagewise.backends.compute_engine.faults import explain
+from stagewise.backends.compute_engine.setbacks import explain
 from stagewise.backends.compute_engine.vm import request
 from stagewise.backends.fleet.driver import Machine, all_machines, last_heard, why_abandoned
 from stagewise_worker.common.backoff import retrying

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from stagewise.backends.fleet.placement import Room, Traits, awaits_warm, kind_of, less, needs_of, place
+from stagewise.backends.fleet.placement import Room, Traits, awaits_cache, kind_of, less, needs_of, place
 from stagewise.engine.driver import Driver, Launch, Sighting, Site
 from stagewise.engine.heartbeats import SILENCE_SECONDS
 from stagewise.engine.ledgers.ledger import Ledger, Sheet
@@ -204,7 +204,7 @@ class Fleet(Driver):
                 sightings[launch.id] = Sighting(
                     "running", f"{ledger['machines'][machine]['name']} to pick it up"
                 )
-            elif awaits_warm(launch, traits):
+            elif awaits_cache(launch, traits):
                 sightings[launch.id] = Sighting("queued", "room on a machine that holds its data")
         waiting = [launch for launch in waiting if launch.id not in sightings]
         if broken:

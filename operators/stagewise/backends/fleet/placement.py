@@ -43,7 +43,7 @@ class Traits:
         return choice is None or self.name in choice
 
 
-def awaits_warm(launch: Launch, traits: Mapping[str, Traits]) -> bool:
+def awaits_cache(launch: Launch, traits: Mapping[str, Traits]) -> bool:
     """Whether the launch may, for now, go only to a machine that holds its data."""
     if not launch.datasets or time.time() >= launch.warm_until:
         return False
@@ -60,12 +60,12 @@ def kind_of(launch: Launch) -> tuple[object, ...]:
 def place(
     launches: Sequence[Launch], free: Mapping[str, Room], traits: Mapping[str, Traits]
 ) -> dict[str, str]:
-    """Machine ids by launch id: preferred, then warm, then the fullest, so that others can fall idle."""
+    """Machine ids by launch id: preferred, then holding its data, then the fullest, so that others can fall idle."""
     free, placed = dict(free), {}
     candidates: dict[tuple[object, ...], list[str]] = {}
     blocked = set()
     for launch in sorted(launches, key=lambda launch: (launch.attempt.number <= 1, launch.since)):
-        needs, picky = needs_of(launch), awaits_warm(launch, traits)
+        needs, picky = needs_of(launch), awaits_cache(launch, traits)
         if (kind := (*kind_of(launch), picky, *launch.datasets)) in blocked:
             continue
         if kind not in candidates:

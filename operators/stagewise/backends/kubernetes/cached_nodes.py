@@ -33,14 +33,14 @@ class CachedNodes:
     def listen_to(self, pod: Json) -> None:
         self._pods[pod["metadata"]["uid"]] = time.monotonic()
 
-    def learn(self, known: dict[str, Json]) -> None:
+    def learn(self, known: dict[str, nodes.Node]) -> None:
         """Take in what those pods have said. `known` are the cluster's nodes."""
         hour = time.time() // 3600 * 3600  # Coarse, so that the same news again costs no write.
         for uid, seen in list(self._pods.items()):
             news = self._heartbeats.news(uid) or {}
             if "datasets" in news and sorted(news["datasets"]) != self._heard.get(uid):
                 self._heard[uid] = sorted(news["datasets"])
-                disk = known.get(news["machine"], {}).get("disk")
+                disk = known[news["machine"]].disk if news["machine"] in known else None
                 self._unsaved[news["machine"]] = {
                     "disk": disk,
                     "datasets": self._heard[uid],
@@ -52,8 +52,8 @@ class CachedNodes:
         if self._unsaved and (sheet := self._ledger.update(self._save)) is not None:
             self._sheet, self._unsaved = sheet, {}
 
-    def nodes_for(self, spec: Json, datasets: list[str], known: dict[str, Json] | None) -> list[str]:
-        """The warm nodes that could run a pod. `known` is None if Airflow may not list nodes."""
+    def nodes_for(self, spec: Json, datasets: list[str], known: dict[str, nodes.Node] | None) -> list[str]:
+        """The nodes that hold the datasets and could run the pod. `known` is None if Airflow may not list nodes."""
         if time.monotonic() - self._read > _REREAD_SECONDS:
             self._sheet, self._read = self._ledger.read(), time.monotonic()
         entries = sorted((self._sheet | self._unsaved).items(), key=lambda item: -item[1]["at"])
@@ -71,7 +71,7 @@ class CachedNodes:
                 del sheet[name]
 
 
-def _usable(node: Json | None, entry: Json, spec: Json) -> bool:
-    if node is None or not node["ready"] or node["cordoned"] or entry["disk"] not in (None, node["disk"]):
+def _usable(node: nodes.Node | None, entry: Json, spec: Json) -> bool:
+    if node is None or not node.ready or node.cordoned or entry["disk"] not in (None, node.disk):
         return False
     return nodes.suits(spec, node) and nodes.fits(spec, node)

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import random
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,12 +13,13 @@ from functools import partial
 from typing import Any
 
 from stagewise.backends.base import Json
+from stagewise.backends.cooldown import Cooldown
 from stagewise.backends.kubernetes.cached_nodes import CachedNodes
-from stagewise.backends.kubernetes.cluster.api import PODS, SECRETS, Api, Fault
+from stagewise.backends.kubernetes.cluster.api import PODS, SECRETS, Api, ClusterError
 from stagewise.backends.kubernetes.config import Kubernetes
 from stagewise.backends.kubernetes.pod import manifest
 from stagewise.backends.kubernetes.status import exits, pending
-from stagewise.backends.kubernetes.status.exits import RUNNING, Finding
+from stagewise.backends.kubernetes.status.exits import RUNNING, Finding, Suspicion
 from stagewise.backends.kubernetes.status.view import View, Watches
 from stagewise.engine.driver import Driver, Launch, Sighting, Site
 from stagewise_worker.common.errors import ConfigError
@@ -35,23 +35,25 @@ _REFUSED_SECONDS = 10
 """An API server that has just restarted refuses for a moment what it will allow."""
 
 
-@dataclass
 class _Backoff:
-    fault: Fault
-    pause: float = 0.5
-    since: float = field(default_factory=time.monotonic)
-    until: float = 0
+    """A run of failed requests."""
 
-    def extend(self, fault: Fault) -> _Backoff:
-        if self.fault.passing and not fault.passing:
-            self.until, self.pause = 0, 0.5  # Ask again several times within `_REFUSED_SECONDS`.
-        if time.monotonic() >= self.until:
-            self.until, self.pause = (
-                time.monotonic() + self.pause * random.uniform(0.5, 1.5),
-                min(2 * self.pause, 8),
-            )
-        self.fault = fault
-        return self
+    def __init__(self, error: ClusterError) -> None:
+        self.error, self.since, self.cooldown = error, time.monotonic(), Cooldown(0.75, 10)
+
+    def extend(self, error: ClusterError) -> None:
+        if self.error.retryable and not error.retryable:
+            self.cooldown.reset()  # Ask again several times within `_REFUSED_SECONDS`.
+        if self.cooldown.is_over:
+            self.cooldown.begin()
+        self.error = error
+
+
+@dataclass(frozen=True)
+class _Request:
+    answer: Future[Any]
+    then: Callable[[Any], None]
+    backoff_key: Hashable
 
 
 @dataclass
@@ -59,43 +61,40 @@ class _Track:
     """What is known of one launch's pod, beyond what the watch shows."""
 
     name: str
-    request: tuple[Future[Any], Callable[[Any], None], Hashable] | None = None
-    """A request under way, what takes its answer, and what backs off if it fails."""
-    fetched: tuple[bool, float] | None = None
-    """Whether the last request found the pod, and when."""
+    request: _Request | None = None
+    fetched: float | None = None
+    """When a request last told whether the pod exists."""
+    is_absent: bool = False
     replaced: set[str] = field(default_factory=set)
     """The uids of pods that were deleted to change their affinity."""
-    handed: str = ""
+    secret_for: str = ""
     """The uid of the pod whose Secret exists."""
     kept_on_spot: bool = False
     verdict: Sighting | None = None
     deleted: set[int | None] = field(default_factory=set)
     """The grace periods that it has been deleted with."""
     given_up: bool = False
-    suspicion: tuple[str, float] = "", 0
+    suspicion: Suspicion | None = None
+    suspected_since: float = 0
 
     def resolve(self, finding: Finding) -> Sighting:
-        if finding.suspicion != self.suspicion[0]:
-            self.suspicion = finding.suspicion, time.monotonic()
-        if finding.then is None or time.monotonic() - self.suspicion[1] < finding.patience:
+        if finding.suspicion != self.suspicion:
+            self.suspicion, self.suspected_since = finding.suspicion, time.monotonic()
+        if finding.then is None or time.monotonic() - self.suspected_since < finding.patience:
             return finding.now
-        self.given_up |= finding.suspicion in (exits.DEAD_NODE, exits.STUCK)
+        self.given_up |= finding.suspicion in (Suspicion.DEAD_NODE, Suspicion.STUCK)
         return finding.then
 
     def note(self, pod: Json | None) -> None:
-        self.fetched = pod is not None, time.monotonic()
+        self.fetched, self.is_absent = time.monotonic(), pod is None
 
     def note_deletion(self, grace: int | None, pod: Json | None) -> None:
         self.deleted.add(grace)
         self.note(pod)
 
     @property
-    def is_absent(self) -> bool:
-        return self.fetched is not None and not self.fetched[0]
-
-    @property
     def is_stale(self) -> bool:
-        return self.fetched is None or time.monotonic() - self.fetched[1] > _LAG_SECONDS
+        return self.fetched is None or time.monotonic() - self.fetched > _LAG_SECONDS
 
 
 class PodDriver(Driver):
@@ -119,7 +118,7 @@ class PodDriver(Driver):
         }
         for track in self._tracks.values():
             self._take_answer(track)
-        self._asking = [track.request[2] for track in self._tracks.values() if track.request]
+        self._asking = [track.request.backoff_key for track in self._tracks.values() if track.request]
         wanted = {*self._tracks, *(track.name for track in self._tracks.values()), *map(_kind, launches)}
         self._backoffs = {key: backoff for key, backoff in self._backoffs.items() if key in wanted}
         view = View(self._watches)
@@ -139,14 +138,16 @@ class PodDriver(Driver):
         if track.verdict:
             return track.verdict
         if not view.current:
-            fault = self._watches.pods.fault
+            error = self._watches.pods.error
             return (
-                RUNNING if launch.started else track.resolve(_hindered(fault, False) if fault else _CREATING)
+                RUNNING
+                if launch.started
+                else track.resolve(_blocked_by(error, False) if error else _CREATING)
             )
         seen = track.resolve(self._find(launch, track, view))
         if seen is _BACK_TO_SPOT:
             track.kept_on_spot = True
-            self._loosen(launch, track, view.pods[track.name])
+            self._recreate(launch, track, view.pods[track.name])
         return seen
 
     def _find(self, launch: Launch, track: _Track, view: View) -> Finding:
@@ -158,13 +159,17 @@ class PodDriver(Driver):
                 launch.id, track, partial(self._examine, launch, pod), partial(setattr, track, "verdict")
             )
             return Finding(RUNNING)
-        if launch.vault and not launch.started and track.handed != (uid := pod["metadata"]["uid"]):
+        if launch.vault and not launch.started and track.secret_for != (uid := pod["metadata"]["uid"]):
             post = partial(self._post, SECRETS, manifest.build_secret(pod, launch.id, launch.vault))
-            self._ask(launch.id, track, post, lambda _: setattr(track, "handed", uid))
+            self._ask(launch.id, track, post, lambda _: setattr(track, "secret_for", uid))
             backoff = self._backoffs.get(launch.id)
-            return _hindered(backoff.fault, view.surroundings.busy) if backoff else _CREATING
-        if pending.is_unscheduled(pod) and pending.is_warm_only(pod) and time.time() >= launch.warm_until:
-            self._loosen(launch, track, pod)
+            return _blocked_by(backoff.error, view.supply.busy) if backoff else _CREATING
+        if (
+            pending.is_unscheduled(pod)
+            and pending.wants_cached_node(pod)
+            and time.time() >= launch.warm_until
+        ):
+            self._recreate(launch, track, pod)
             return _CREATING
         found = view.judge(pod, launch.job)
         if pending.is_unscheduled(pod) and manifest.OFF_SPOT in pod["metadata"]["annotations"]:
@@ -194,30 +199,32 @@ class PodDriver(Driver):
             except ConfigError as error:
                 return Finding(exits.fatal(str(error)))
             self._ask(kind, track, partial(self._post, PODS, pod), track.note)
-        return _hindered(backoff.fault, view.surroundings.busy) if backoff else _CREATING
+        return _blocked_by(backoff.error, view.supply.busy) if backoff else _CREATING
 
     def _manifest(self, launch: Launch, view: View) -> Json:
         pod = manifest.build_pod(self._backend, self._api.cluster, launch)
         if manifest.caches_on_node(pod) and (
-            warm := self._cached_nodes.nodes_for(pod["spec"], launch.datasets, view.nodes)
+            holders := self._cached_nodes.nodes_for(pod["spec"], launch.datasets, view.nodes)
         ):
-            manifest.steer_to_warm(pod, warm, only=time.time() < launch.warm_until and not launch.job.prefer)
+            manifest.steer_to_cached(
+                pod, holders, only=time.time() < launch.warm_until and not launch.job.prefer
+            )
         return pod
 
     def _post(self, path: str, body: Json) -> Json:
         try:
             return self._api.call("POST", path, body)
-        except Fault as fault:
-            if fault.reason == "AlreadyExists":  # Its name is this attempt's alone.
+        except ClusterError as error:
+            if error.reason == "AlreadyExists":  # Its name is this attempt's alone.
                 return body
             raise
 
-    def _loosen(self, launch: Launch, track: _Track, pod: Json) -> None:
+    def _recreate(self, launch: Launch, track: _Track, pod: Json) -> None:
         """Affinity cannot be edited. The version keeps a pod that has just found a node from being deleted."""
 
         def forget(_: Any) -> None:
             track.replaced.add(pod["metadata"]["uid"])
-            track.fetched = None
+            track.fetched, track.is_absent = None, False
 
         version = pod["metadata"]["resourceVersion"]
         self._ask(
@@ -232,7 +239,7 @@ class PodDriver(Driver):
         container = pod["metadata"]["annotations"][manifest.CONTAINER]
         try:
             output = self._api.text(f"{PODS}/{pod['metadata']['name']}/log", container=container, tailLines=5)
-        except Fault:
+        except ClusterError:
             output = ""
         return exits.false_start(pod, output)
 
@@ -251,7 +258,7 @@ class PodDriver(Driver):
         backoff = self._backoffs.get(track.name)
         if backoff is None:
             return RUNNING
-        hopeless = idle and not backoff.fault.passing
+        hopeless = idle and not backoff.error.retryable
         return _STOPPED if hopeless or time.monotonic() - backoff.since > _UNDELETABLE_SECONDS else RUNNING
 
     def _last_seen(self, track: _Track) -> Json | None:
@@ -259,28 +266,26 @@ class PodDriver(Driver):
         return last if last and last["metadata"]["uid"] not in track.replaced and not track.request else None
 
     def _may_ask(self, key: Hashable, track: _Track) -> bool:
-        return track.request is None and (
-            key not in self._backoffs or time.monotonic() >= self._backoffs[key].until
-        )
+        return track.request is None and (key not in self._backoffs or self._backoffs[key].cooldown.is_over)
 
     def _ask(
         self, key: Hashable, track: _Track, request: Callable[[], Any], then: Callable[[Any], None]
     ) -> None:
         if self._may_ask(key, track):
             future = self._pool.submit(request)
-            track.request = future, then, key
+            track.request = _Request(future, then, key)
             self._asking.append(key)
             future.add_done_callback(lambda _: self._site.wake())
 
     def _take_answer(self, track: _Track) -> None:
-        if track.request and track.request[0].done():
-            (future, then, key), track.request = track.request, None
+        if (request := track.request) and request.answer.done():
+            track.request = None
             try:
-                then(future.result())
-            except Fault as fault:
-                self._backoffs[key] = self._backoffs.get(key, _Backoff(fault)).extend(fault)
+                request.then(request.answer.result())
+            except ClusterError as error:
+                self._backoffs.setdefault(request.backoff_key, _Backoff(error)).extend(error)
             else:
-                self._backoffs.pop(key, None)
+                self._backoffs.pop(request.backoff_key, None)
 
 
 def _kind(launch: Launch) -> Hashable:
@@ -291,19 +296,19 @@ def _or_back_to_spot(found: Finding, patience: float) -> Finding:
     """For a pod that has left Spot and has no node. Spot served it before, so it need neither fail nor expire."""
     if found.now.state != "starting":
         return found
-    if found.suspicion == "size":
+    if found.suspicion == Suspicion.TOO_LARGE:
         return replace(found, then=_BACK_TO_SPOT)
-    return Finding(found.now, "off Spot", patience, _BACK_TO_SPOT)
+    return Finding(found.now, Suspicion.ONLY_SPOT, patience, _BACK_TO_SPOT)
 
 
-def _hindered(fault: Fault, busy: bool) -> Finding:
-    if fault.is_full_quota:
+def _blocked_by(error: ClusterError, busy: bool) -> Finding:
+    if error.is_full_quota:
         # The pod's name would make each refusal a new line in the log.
-        detail = f"room in the namespace's quota ({str(fault).partition('forbidden: ')[2]})"
+        detail = f"room in the namespace's quota ({str(error).partition('forbidden: ')[2]})"
         return Finding(Sighting("queued" if busy else "starting", detail))
-    waiting = Sighting("starting", f"the Kubernetes API ({fault})")
+    waiting = Sighting("starting", f"the Kubernetes API ({error})")
     return (
         Finding(waiting)
-        if fault.passing
-        else Finding(waiting, "refused", _REFUSED_SECONDS, exits.fatal(str(fault)))
+        if error.retryable
+        else Finding(waiting, Suspicion.REFUSED, _REFUSED_SECONDS, exits.fatal(str(error)))
     )

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from stagewise.backends.base import Json, Platform, movable
 from stagewise.backends.kubernetes import template
-from stagewise.backends.kubernetes.cluster.api import PODS, RBAC_FIX, Access, Api, Fault
+from stagewise.backends.kubernetes.cluster.api import PODS, RBAC_FIX, Access, Api, ClusterError
 from stagewise.backends.kubernetes.cluster.facts import Cluster
 from stagewise.backends.kubernetes.config import GKE, Kubernetes
 from stagewise.backends.kubernetes.pod import manifest
-from stagewise.backends.kubernetes.status.exits import fading
+from stagewise.backends.kubernetes.status.exits import unreported_ending
 from stagewise.engine.driver import Driver, Launch, Site
 from stagewise.engine.tasks.task import Task
 from stagewise_worker.common.errors import ConfigError, Damaged, NotFound, StagewiseError
@@ -61,10 +61,10 @@ class KubernetesPlatform(Platform[Kubernetes]):
             _check_rights(api, {**RIGHTS, "secrets": ("create",)} if job.vault else RIGHTS)
             pod = manifest.build_pod(self.backend, api.cluster, launch)
             api.call("POST", PODS, pod, dryRun="All", fieldValidation="Strict")
-        except Fault as fault:
-            if not fault.passing:
-                raise ConfigError(str(fault)) from None
-            _log.warning("The cluster cannot take a pod just now, so the stage's tasks will wait: %s", fault)
+        except ClusterError as error:
+            if not error.retryable:
+                raise ConfigError(str(error)) from None
+            _log.warning("The cluster cannot take a pod just now, so the stage's tasks will wait: %s", error)
 
     def driver(self, site: Site, job: Job) -> Driver:
         from stagewise.backends.kubernetes.driver import PodDriver
@@ -86,14 +86,14 @@ class KubernetesPlatform(Platform[Kubernetes]):
             reason, name = _why_unwanted(pod, self.backend, store), pod["metadata"]["name"]
             if reason and not dry_run:
                 # Its calls no longer count, and without a kubelet only a grace of 0 removes it.
-                api.delete_pod(name, 0 if fading(pod, node_is_dead=False) else None)
+                api.delete_pod(name, 0 if unreported_ending(pod, node_is_dead=False) else None)
             return reason and f"pod {api.cluster.namespace}/{name} ({reason})"
 
         try:
             with ThreadPoolExecutor(8) as pool:
                 return list(filter(None, pool.map(remove, api.list(PODS, labelSelector=labels)[0])))
-        except Fault as fault:
-            raise StagewiseError(f"Pods could not be cleared up: {fault}") from None
+        except ClusterError as error:
+            raise StagewiseError(f"Pods could not be cleared up: {error}") from None
 
 
 class GkePlatform(KubernetesPlatform):

@@ -74,7 +74,7 @@ class LocalMachines(Provider):
         spare = {name: room for name in self._backend.machine_names if name not in taken}
         self._devices("local-0")  # Too few must be refused before a machine is in the ledger.
         labels = self._backend.labels or {}
-        # A cache outlives its process, so a machine that is not running, or not yet, may be the warm one.
+        # A cache outlives its process, so a machine that is not running, or not yet, may hold the data.
         traits = {name: Traits(name, labels, self._held(name)) for name in (*spare, *taken)}
         for name in dict.fromkeys(place(demand, spare, traits).values()):
             ledger["machines"][f"{name}-{uuid.uuid4().hex[:12]}"] = new_machine(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from stagewise.backends.base import Json
 from stagewise.backends.compute_engine.config import ComputeEngine
@@ -29,7 +28,7 @@ def fleet_labels(boot: Boot) -> dict[str, str]:
     return {**owner_labels(boot.backend, boot.installation), FLEET: boot.ledger_key.rpartition("/")[2]}
 
 
-def metadata_of(resource: Mapping[str, Any]) -> dict[str, str]:
+def metadata_of(resource: Json) -> dict[str, str]:
     return {item["key"]: item.get("value", "") for item in resource.get("metadata", {}).get("items", ())}
 
 

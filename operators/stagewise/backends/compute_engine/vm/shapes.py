@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from stagewise.backends.base import Json
 from stagewise.backends.fleet.placement import Room, fits
 from stagewise.engine.driver import Launch
 from stagewise_worker.common.text import size_text
@@ -37,7 +37,7 @@ class Shape:
     """Its GPUs are asked for apart, rather than being part of the type."""
 
     @classmethod
-    def of(cls, resource: Mapping[str, Any], attached: Sequence[Mapping[str, Any]] = ()) -> Shape:
+    def of(cls, resource: Json, attached: Sequence[Json] = ()) -> Shape:
         """From the API's machine type, and the `guestAccelerators` of a VM or a template."""
         shape = cls(resource["name"], resource["guestCpus"], resource["memoryMb"] << 20)
         for gpu in resource.get("accelerators", ()):

@@ -1,4 +1,7 @@
-"""Requests to Kubernetes, as plain JSON: the client's models cost many times more CPU to build than to fetch."""
+"""Requests to Kubernetes, as plain JSON, through its dynamic client.
+
+`CoreV1Api` takes 0.4 s to import, and its models refuse pods that the cluster takes, such as one with `cpu: 1`.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlencode
 
-import urllib3
+from kubernetes.client import ApiClient, ApiException, Configuration
+from kubernetes.dynamic import DynamicClient
 
 from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.cluster.facts import Cluster
@@ -25,33 +28,33 @@ NODES = "/api/v1/nodes"
 RBAC_FIX = (
     "Check that the namespace exists, and apply the RBAC manifest in stagewise's docs/kubernetes.md to it."
 )
-CONNECTIONS = 16
+_CONNECTIONS = 16
 """Enough for a driver's watches and its requests."""
 _TIMEOUT = 20
 _WATCH_SECONDS = 45
 _RECONNECT_SECONDS = 1
 
 
-class Fault(Exception):
-    """A request failed. Unless it is `passing`, somebody must mend something, and the text says what."""
+class ClusterError(Exception):
+    """A request failed. Unless it is `retryable`, somebody must mend something, and the text says what."""
 
-    def __init__(self, text: str, *, passing: bool, status: int = 0, reason: str = "") -> None:
+    def __init__(self, text: str, *, retryable: bool, status: int = 0, reason: str = "") -> None:
         super().__init__(text)
-        self.passing, self.status, self.reason = passing, status, reason
+        self.retryable, self.status, self.reason = retryable, status, reason
 
     @property
     def is_full_quota(self) -> bool:
-        return self.passing and self.status == 403
+        return self.retryable and self.status == 403
 
 
-def refusal(status: int, body: Json) -> Fault:
+def refusal(status: int, body: Json) -> ClusterError:
     """`body` is a Kubernetes `Status`."""
     message, reason = shorten(str(body.get("message", "")), 1500).rstrip(". \n"), body.get("reason", "")
     quota = status == 403 and ("exceeded quota" in message or "status unknown for quota" in message)
     if quota or status in (408, 409, 410, 429) or status >= 500:
-        return Fault(f"{status}: {message}", passing=True, status=status, reason=reason)
+        return ClusterError(f"{status}: {message}", retryable=True, status=status, reason=reason)
     text = f"Kubernetes refused a request with {status}: {message}. {_fix(status, message)}"
-    return Fault(text, passing=False, status=status, reason=reason)
+    return ClusterError(text, retryable=False, status=status, reason=reason)
 
 
 def _fix(status: int, message: str) -> str:
@@ -68,9 +71,31 @@ def _fix(status: int, message: str) -> str:
 
 @dataclass(frozen=True)
 class Access:
-    client: Any
-    """A hook's `ApiClient`, which knows the address, the certificates and how to renew a token."""
+    configuration: Configuration
+    """It knows the address, the certificates and how to renew a token."""
     cluster: Cluster
+
+
+class _Client(ApiClient):
+    def __init__(self, access: Access) -> None:
+        # The callers decide what to try again, and when.
+        access.configuration.retries, access.configuration.connection_pool_maxsize = False, _CONNECTIONS
+        super().__init__(access.configuration)
+        self.user_agent, self.cluster = "stagewise", access.cluster
+        # Without discovery, which costs requests: the paths are known.
+        self._dynamic = DynamicClient(self, discoverer=lambda *_: None)  # type: ignore[no-untyped-call]
+
+    def update_params_for_auth(self, headers: dict[str, str], *others: Any, **options: Any) -> None:
+        super().update_params_for_auth(headers, *others, **options)
+        # A token from a file may end in a line break, and the error for such a header would quote it.
+        if token := headers.pop("authorization", None):
+            headers["authorization"] = " ".join(token.split())
+
+    def send(self, method: str, path: str, body: Json | None, query: Json, timeout: float) -> Any:
+        path, limits = path.format(namespace=self.cluster.namespace), (10, timeout)
+        return self._dynamic.request(
+            method, path, body, query_params=[*query.items()], serialize=False, _request_timeout=limits
+        )
 
 
 class Api:
@@ -79,12 +104,12 @@ class Api:
     def __init__(self, connect: Callable[[], Access]) -> None:
         self._connect = connect
         self._lock = threading.Lock()
-        self._access: Access | None = None
+        self._client: _Client | None = None
         self._connected = 0.0
 
     @property
     def cluster(self) -> Cluster:
-        return (self._access or self._renew(None)).cluster
+        return (self._client or self._renew(None)).cluster
 
     def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
         with self._open(method, path, body, query) as response:
@@ -95,8 +120,8 @@ class Api:
         """As `call`, with None for an object that does not exist."""
         try:
             return self.call(method, path, body)
-        except Fault as fault:
-            if fault.status == 404:
+        except ClusterError as error:
+            if error.status == 404:
                 return None
             raise
 
@@ -133,67 +158,49 @@ class Api:
     def _open(
         self, method: str, path: str, body: Json | None, query: Json, timeout: float = _TIMEOUT
     ) -> Iterator[Any]:
-        with _as_fault():
-            access = self._access or self._renew(None)
-            response = _send(access, method, path, body, query, timeout)
-            if response.status == 401:
-                response.drain_conn()
-                response = _send(self._renew(access), method, path, body, query, timeout)
+        with _as_cluster_error():
+            client = self._client or self._renew(None)
             try:
-                if response.status >= 300:
-                    raise refusal(response.status, _status(response.data))
+                response = client.send(method, path, body, query, timeout)
+            except ApiException as error:
+                if error.status != 401:
+                    raise
+                response = self._renew(client).send(method, path, body, query, timeout)
+            try:
                 yield response
-            except BaseException:
-                response.close()
-                raise
             finally:
+                response.close()  # One that was read to its end has given its connection back by now.
                 response.release_conn()
 
-    def _renew(self, refused: Access | None) -> Access:
-        with self._lock, _as_fault():
-            stale = self._access is refused and time.monotonic() - self._connected >= _RECONNECT_SECONDS
-            if self._access is None or stale:
-                self._access, self._connected = self._connect(), time.monotonic()
-            return self._access
+    def _renew(self, refused: _Client | None) -> _Client:
+        with self._lock, _as_cluster_error():
+            stale = self._client is refused and time.monotonic() - self._connected >= _RECONNECT_SECONDS
+            if self._client is None or stale:
+                self._client, self._connected = _Client(self._connect()), time.monotonic()
+            return self._client
 
 
-def _send(access: Access, method: str, path: str, body: Json | None, query: Json, timeout: float) -> Any:
-    configuration = access.client.configuration
-    # A token from a file may end in a line break, and the error for such a header would quote it.
-    headers = {
-        auth["key"]: " ".join(auth["value"].split())
-        for auth in configuration.auth_settings().values()
-        if auth["value"]
-    }
-    return access.client.rest_client.pool_manager.request(
-        method,
-        f"{configuration.host.rstrip('/')}{path.format(namespace=access.cluster.namespace)}?{urlencode(query)}",
-        body=None if body is None else json.dumps(body).encode(),
-        headers={**headers, "Content-Type": "application/json", "User-Agent": "stagewise"},
-        timeout=urllib3.Timeout(connect=10, read=timeout),
-        retries=False,
-        preload_content=False,
-    )
-
-
-def _status(data: bytes) -> Json:
+def _status(data: str) -> Json:
     """A proxy's error page is not JSON."""
     try:
         return dict(json.loads(data))
     except (ValueError, TypeError):
-        return {"message": data.decode(errors="replace")}
+        return {"message": data}
 
 
 @contextmanager
-def _as_fault() -> Iterator[None]:
+def _as_cluster_error() -> Iterator[None]:
     try:
         yield
-    except Fault:
+    except ClusterError:
         raise
     except ConfigError as error:
-        raise Fault(str(error), passing=False) from error
+        raise ClusterError(str(error), retryable=False) from error
     except Exception as error:  # Sockets, cut-off JSON, and whatever a credential plugin raises.
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            text = f"The cluster's certificate is not trusted: {error}. Correct the connection's kubeconfig."
-            raise Fault(text, passing=False) from error
-        raise Fault(f"{type(error).__name__}: {error}", passing=True) from error
+        if isinstance(error, ApiException) and error.status:
+            raise refusal(error.status, _status(error.body or "")) from None
+        said = " ".join(str(error.reason if isinstance(error, ApiException) else error).split())
+        if "CERTIFICATE_VERIFY_FAILED" in said:
+            text = f"The cluster's certificate is not trusted: {said}. Correct the connection's kubeconfig."
+            raise ClusterError(text, retryable=False) from error
+        raise ClusterError(f"{type(error).__name__}: {said}", retryable=True) from error

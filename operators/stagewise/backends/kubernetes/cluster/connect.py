@@ -8,7 +8,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 from kubernetes import client, config
 
 from stagewise.airflow_compat import confirm_missing
-from stagewise.backends.kubernetes.cluster.api import CONNECTIONS, Access
+from stagewise.backends.kubernetes.cluster.api import Access
 from stagewise.backends.kubernetes.cluster.facts import Cluster
 from stagewise_worker.common.errors import ConfigError
 
@@ -16,16 +16,15 @@ from stagewise_worker.common.errors import ConfigError
 def connect(conn_id: str, namespace: str | None) -> Access:
     # Without a configuration of its own, the hook shares one with every other cluster in the process.
     configuration = client.Configuration()
-    configuration.connection_pool_maxsize = CONNECTIONS
     hook = KubernetesHook(conn_id=conn_id, client_configuration=configuration)
     try:
         # For want of its default connection, the hook would reach whatever cluster is at hand.
         if conn_id == hook.default_conn_name and not hook.get_connection(conn_id).conn_type:
             confirm_missing("connection", conn_id)
-        api_client = hook.api_client
+        loaded = hook.api_client.configuration
         if hook.is_in_cluster:  # The hook leaves a given configuration empty for `in_cluster`.
             config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-            api_client = client.ApiClient(configuration)
+            loaded = configuration
     except AirflowNotFoundException as error:
         confirm_missing("connection", conn_id)
         raise ConfigError(
@@ -50,4 +49,4 @@ def connect(conn_id: str, namespace: str | None) -> Access:
             f"The Airflow connection {conn_id!r} has more than one of in_cluster, kube_config and "
             "kube_config_path. Keep one."
         ) from error
-    return Access(api_client, Cluster(namespace or hook.get_namespace() or "default"))
+    return Access(loaded, Cluster(namespace or hook.get_namespace() or "default"))

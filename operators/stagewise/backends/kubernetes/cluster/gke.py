@@ -9,9 +9,8 @@ from airflow.providers.google.cloud.hooks.kubernetes_engine import GKEClusterCon
 from google.api_core import exceptions
 from google.auth.exceptions import RefreshError
 from google.cloud.container_v1 import ClusterManagerClient
-from kubernetes.client import ApiClient
 
-from stagewise.backends.kubernetes.cluster.api import CONNECTIONS, Access
+from stagewise.backends.kubernetes.cluster.api import Access
 from stagewise.backends.kubernetes.cluster.facts import Cluster, NodePool
 from stagewise.backends.kubernetes.config import GKE
 from stagewise.storage.credentials import google_credentials
@@ -37,9 +36,7 @@ def connect(backend: GKE) -> Access:
         makes_pools=found.autopilot.enabled or found.autoscaling.enable_node_autoprovisioning,
         autopilot=found.autopilot.enabled,
     )
-    configuration = connection.get_conn().configuration
-    configuration.connection_pool_maxsize = CONNECTIONS
-    return Access(ApiClient(configuration), cluster)
+    return Access(connection.get_conn().configuration, cluster)
 
 
 def _describe(backend: GKE, credentials: Any) -> Any:

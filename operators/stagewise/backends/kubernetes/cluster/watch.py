@@ -3,44 +3,46 @@
 from __future__ import annotations
 
 import logging
-import random
 import threading
 import time
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from stagewise.backends.base import Json
-from stagewise.backends.kubernetes.cluster.api import Api, Fault
+from stagewise.backends.cooldown import Cooldown
+from stagewise.backends.kubernetes.cluster.api import Api, ClusterError
 
+T = TypeVar("T")
 _KEEP_GONE_SECONDS = 600
 _log = logging.getLogger(__name__)
 
 
-class Watch:
+class Watch(Generic[T]):
     """`trim` cuts an object down to what is needed, or gives None to leave it out."""
 
     def __init__(
         self,
         api: Api,
         path: str,
-        trim: Callable[[Json], Json | None],
+        trim: Callable[[Json], T | None],
         listed: Callable[[], None],
         **query: str,
     ) -> None:
         self._api, self._path, self._trim, self._listed, self._query = api, path, trim, listed, query
         self._lock = threading.Lock()
-        self._items: dict[str, Json] = {}
-        self._gone: dict[str, tuple[Json, float]] = {}
+        self._items: dict[str, T] = {}
+        self._gone: dict[str, tuple[T, float]] = {}
         self._closed = threading.Event()
         self.current = False
-        self.fault: Fault | None = None
+        self.error: ClusterError | None = None
         """Why it is not `current`, once that is known."""
-        threading.Thread(target=self._keep_up, name="stagewise-mirror", daemon=True).start()
+        threading.Thread(target=self._keep_up, name="stagewise-watch", daemon=True).start()
 
-    def items(self) -> dict[str, Json]:
+    def items(self) -> dict[str, T]:
         with self._lock:
             return dict(self._items)
 
-    def last_seen(self, name: str) -> Json | None:
+    def last_seen(self, name: str) -> T | None:
         """An object that was deleted lately, as it was at the end."""
         with self._lock:
             return self._gone[name][0] if name in self._gone else None
@@ -49,24 +51,23 @@ class Watch:
         self._closed.set()
 
     def _keep_up(self) -> None:
-        pause = 0.25
+        # A refusal that stands fails stages, so a new one is checked soon, however long an outage has lasted.
+        outage, refusal = Cooldown(0.5, 5), Cooldown(0.5, 30)
         while not self._closed.is_set():
-            began, was_refused = time.monotonic(), self._is_refused
+            began = time.monotonic()
             try:
                 self._follow(self._list())
-            except Fault as fault:
-                self.current, self.fault = False, fault
+            except ClusterError as error:
+                self.current, self.error = False, error
             except Exception as error:  # The copy must never pass for current once its thread has stopped.
                 _log.exception("A fault in stagewise's watch of %s.", self._path)
-                self.current, self.fault = False, Fault(repr(error), passing=True)
-            # A refusal that stands fails stages, so a new one is checked soon, however long the pause has grown.
-            afresh = time.monotonic() - began >= 10 or (self._is_refused and not was_refused)
-            pause = 0.25 if afresh else min(2 * pause, 30 if self._is_refused else 5)
-            self._closed.wait(pause * random.uniform(0.5, 1.5))
-
-    @property
-    def _is_refused(self) -> bool:
-        return self.fault is not None and not self.fault.passing
+                self.current, self.error = False, ClusterError(repr(error), retryable=True)
+            refused = self.error is not None and not self.error.retryable
+            if worked := time.monotonic() - began >= 10:
+                outage.reset()
+            if worked or not refused:
+                refusal.reset()
+            self._closed.wait((refusal if refused else outage).begin())
 
     def _list(self) -> str:
         found, version = self._api.list(self._path, **self._query)
@@ -76,7 +77,7 @@ class Watch:
                 name: (item, time.monotonic()) for name, item in self._items.items() if name not in items
             }
             self._items = items
-        self.current, self.fault = True, None
+        self.current, self.error = True, None
         self._listed()
         return version
 
@@ -91,7 +92,7 @@ class Watch:
                 self._gone = {name: entry for name, entry in self._gone.items() if entry[1] > oldest}
             self._closed.wait(0.2)  # A proxy may end every watch at once.
 
-    def _apply(self, name: str, item: Json, deleted: bool) -> None:
+    def _apply(self, name: str, item: T, deleted: bool) -> None:
         with self._lock:
             if deleted:
                 self._items.pop(name, None)

@@ -26,7 +26,7 @@ from stagewise_worker.values.secret import VAULTS_VARIABLE, Secret, Vault, varia
 
 NAME_PREFIX = "sw-"
 INSTALLATION, PLAN = PREFIX + "installation", PREFIX + "plan"
-ATTEMPT, STORE, WARM_ONLY = PREFIX + "attempt", PREFIX + "store", PREFIX + "warm-only"
+ATTEMPT, STORE, CACHED_ONLY = PREFIX + "attempt", PREFIX + "store", PREFIX + "warm-only"
 OFF_SPOT = PREFIX + "off-spot"
 CONTAINER = PREFIX + "container"
 """Names ours, since an admission webhook may put another first."""
@@ -110,10 +110,10 @@ def caches_on_node(pod: Json) -> bool:
     return any(volume["name"] == CACHE_VOLUME and "hostPath" in volume for volume in pod["spec"]["volumes"])
 
 
-def steer_to_warm(pod: Json, nodes: Sequence[str], *, only: bool) -> None:
+def steer_to_cached(pod: Json, nodes: Sequence[str], *, only: bool) -> None:
     if only:
         node_selection.require(pod["spec"], node_selection.named(nodes))
-        pod["metadata"]["annotations"][WARM_ONLY] = "true"
+        pod["metadata"]["annotations"][CACHED_ONLY] = "true"
     else:
         node_selection.prefer(pod["spec"], node_selection.named(nodes), 50)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.pod.manifest import CONTAINER
@@ -12,7 +13,6 @@ from stagewise_worker.common.text import shorten
 from stagewise_worker.protocol.journal import Cause
 
 RUNNING = Sighting("running")
-DEAD_NODE, STUCK = "dead node", "stuck"
 _DEAD_NODE_SECONDS = 15
 _TERMINATED = 143
 """The exit code of a worker that SIGTERM has made leave its calls."""
@@ -24,11 +24,26 @@ _DISRUPTIONS = {
     "DeletionByTaintManager": "its node was tainted, or stopped answering",
     "DeletionByPodGC": "its node was removed",
 }
-_PASSING = re.compile(
+_RETRYABLE = re.compile(
     r"cannot fetch the worker.*(HTTP Error (5\d\d|408|429)|timed out|reset by peer|Connection refused"
     r"|closed connection|IncompleteRead|Temporary failure)"
     r"|failed to (create|start) containerd task.*context (deadline exceeded|canceled)"
 )
+
+
+class Suspicion(Enum):
+    REFUSED = auto()
+    NO_SCHEDULER = auto()
+    NO_CLAIM = auto()
+    NO_VOLUME = auto()
+    NO_SUCH_NODE = auto()
+    TOO_LARGE = auto()
+    ONLY_SPOT = auto()
+    UNTOUCHED = auto()
+    CANNOT_START = auto()
+    EXITED = auto()
+    DEAD_NODE = auto()
+    STUCK = auto()
 
 
 @dataclass(frozen=True)
@@ -36,7 +51,7 @@ class Finding:
     """How a pod stands `now`, and `then`, once the same `suspicion` has held for `patience` seconds."""
 
     now: Sighting
-    suspicion: str = ""
+    suspicion: Suspicion | None = None
     patience: float = 0
     then: Sighting | None = None
 
@@ -74,10 +89,10 @@ def ending(pod: Json) -> Finding | None:
     verdict = _by_kubelet(status) or _by_others(pod) or (_exit(exited) if exited else _never_ran(pod))
     # The pod's own reason can come a moment after its container's exit code.
     patience = 10 if exited and exited["exitCode"] == _TERMINATED else 3
-    return Finding(verdict) if over else Finding(RUNNING, "exit", patience, verdict)
+    return Finding(verdict) if over else Finding(RUNNING, Suspicion.EXITED, patience, verdict)
 
 
-def fading(pod: Json, node_is_dead: bool) -> Finding | None:
+def unreported_ending(pod: Json, node_is_dead: bool) -> Finding | None:
     """For a pod whose end may never be reported. Any other None."""
     # A kubelet changes these two together. The control plane changes one, when the node falls silent.
     unready = [condition(pod, kind).get("status") for kind in ("Ready", "ContainersReady")] == [
@@ -85,10 +100,10 @@ def fading(pod: Json, node_is_dead: bool) -> Finding | None:
         "True",
     ]
     if node_is_dead or (unready and not pod["spec"].get("readinessGates")):
-        return Finding(RUNNING, DEAD_NODE, _DEAD_NODE_SECONDS, lost("its node stopped answering"))
+        return Finding(RUNNING, Suspicion.DEAD_NODE, _DEAD_NODE_SECONDS, lost("its node stopped answering"))
     if "deletionTimestamp" in pod["metadata"]:
         grace = pod["metadata"].get("deletionGracePeriodSeconds", 30)
-        return Finding(RUNNING, STUCK, grace + 10, lost(_disruption(pod) or "its pod was deleted"))
+        return Finding(RUNNING, Suspicion.STUCK, grace + 10, lost(_disruption(pod) or "its pod was deleted"))
     return None
 
 
@@ -105,7 +120,7 @@ def false_start(pod: Json, output: str) -> Sighting:
     said = shorten((exited.get("message") or output).strip().rpartition("\n")[2], 1500).rstrip(".")
     if exited.get("reason") == "OOMKilled":
         return fatal("The pod ran out of memory before any call began. Raise memory=.")
-    if exited["exitCode"] in (137, _TERMINATED) or _PASSING.search(said):
+    if exited["exitCode"] in (137, _TERMINATED) or _RETRYABLE.search(said):
         return lost(f"its worker could not start: {said or 'it was killed'}")
     return _cannot_start(pod, said or f"it exited with code {exited['exitCode']}")
 

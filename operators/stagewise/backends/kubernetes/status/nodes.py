@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
@@ -11,7 +12,7 @@ from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.pod.node_selection import GPU, REQUIRED
 from stagewise_worker.common.text import size_text
 
-_PASSING_TAINTS = (
+_TEMPORARY_TAINTS = (
     "node.kubernetes.io/",
     "node.cloudprovider.kubernetes.io/",
     "ToBeDeletedByClusterAutoscaler",
@@ -19,18 +20,29 @@ _PASSING_TAINTS = (
 _quantity: Callable[[str], Decimal] = parse_quantity
 
 
-def trim_node(node: Json) -> Json:
+@dataclass(frozen=True)
+class Node:
+    name: str
+    labels: dict[str, str]
+    taints: list[Json]
+    room: dict[str, Decimal]
+    ready: bool
+    cordoned: bool
+    disk: str
+    """Tells a replaced Spot node, which comes back under its old name, from the old one."""
+
+
+def trim_node(node: Json) -> Node:
     status, metadata = node.get("status", {}), node["metadata"]
-    return {
-        "name": metadata["name"],
-        "labels": metadata.get("labels", {}),
-        "taints": node["spec"].get("taints", []),
-        "room": {name: _quantity(amount) for name, amount in status.get("allocatable", {}).items()},
-        "ready": any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", ())),
-        "cordoned": node["spec"].get("unschedulable", False),
-        # A replaced Spot node comes back under its old name.
-        "disk": f"{metadata['uid']}/{status.get('nodeInfo', {}).get('machineID', '')}",
-    }
+    return Node(
+        name=metadata["name"],
+        labels=metadata.get("labels", {}),
+        taints=node["spec"].get("taints", []),
+        room={name: _quantity(amount) for name, amount in status.get("allocatable", {}).items()},
+        ready=any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", ())),
+        cordoned=node["spec"].get("unschedulable", False),
+        disk=f"{metadata['uid']}/{status.get('nodeInfo', {}).get('machineID', '')}",
+    )
 
 
 def needs(spec: Json) -> dict[str, Decimal]:
@@ -42,20 +54,20 @@ def needs(spec: Json) -> dict[str, Decimal]:
     return total
 
 
-def suits(spec: Json, node: Json) -> bool:
+def suits(spec: Json, node: Node) -> bool:
     """Whether the node is of the kind that the pod asks for, whatever its size."""
     required = spec.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED, {}).get("nodeSelectorTerms")
     return (
-        spec.get("nodeSelector", {}).items() <= node["labels"].items()
+        spec.get("nodeSelector", {}).items() <= node.labels.items()
         and (not required or any(_meets(term, node) for term in required))
-        and all(_tolerated(taint, spec.get("tolerations", [])) for taint in node["taints"])
+        and all(_tolerated(taint, spec.get("tolerations", [])) for taint in node.taints)
         # A new node lists its GPUs only once their driver is installed.
-        and all(node["room"].get(name) for name, amount in needs(spec).items() if amount)
+        and all(node.room.get(name) for name, amount in needs(spec).items() if amount)
     )
 
 
-def fits(spec: Json, node: Json) -> bool:
-    return all(amount <= node["room"].get(name, 0) for name, amount in needs(spec).items())
+def fits(spec: Json, node: Node) -> bool:
+    return all(amount <= node.room.get(name, 0) for name, amount in needs(spec).items())
 
 
 def amounts_text(amounts: dict[str, Decimal]) -> str:
@@ -67,10 +79,10 @@ def amounts_text(amounts: dict[str, Decimal]) -> str:
     return ", ".join(text(name, float(amount)) for name, amount in amounts.items())
 
 
-def _meets(term: Json, node: Json) -> bool:
+def _meets(term: Json, node: Node) -> bool:
     return all(
-        _holds(rule, node["labels"].get(rule["key"])) for rule in term.get("matchExpressions", ())
-    ) and all(_holds(rule, node["name"]) for rule in term.get("matchFields", ()))
+        _holds(rule, node.labels.get(rule["key"])) for rule in term.get("matchExpressions", ())
+    ) and all(_holds(rule, node.name) for rule in term.get("matchFields", ()))
 
 
 def _holds(rule: Json, value: str | None) -> bool:
@@ -84,7 +96,7 @@ def _holds(rule: Json, value: str | None) -> bool:
 
 
 def _tolerated(taint: Json, tolerations: list[Json]) -> bool:
-    if taint["effect"] == "PreferNoSchedule" or taint["key"].startswith(_PASSING_TAINTS):
+    if taint["effect"] == "PreferNoSchedule" or taint["key"].startswith(_TEMPORARY_TAINTS):
         return True
     return any(
         rule.get("key", taint["key"]) == taint["key"]

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from stagewise.backends.base import Json
-from stagewise.backends.kubernetes.pod.manifest import NAME_PREFIX, WARM_ONLY
+from stagewise.backends.kubernetes.pod.manifest import CACHED_ONLY, NAME_PREFIX
 from stagewise.backends.kubernetes.status import nodes
-from stagewise.backends.kubernetes.status.exits import Finding, condition, fatal, lost
+from stagewise.backends.kubernetes.status.exits import Finding, Suspicion, condition, fatal, lost
+from stagewise.backends.kubernetes.status.nodes import Node
 from stagewise.engine.driver import Sighting
 from stagewise_worker.common.text import shorten
 
@@ -36,15 +37,17 @@ _AUTOSCALER_SECONDS = 30
 
 
 @dataclass
-class Surroundings:
-    nodes: list[Json] | None
+class Supply:
+    """The nodes that a cluster has, or may yet have."""
+
+    nodes: list[Node] | None
     """None if Airflow may not list them."""
     autoscales: bool
     busy: bool
     """Other pods of ours are running, and will make room."""
-    _known: dict[str, tuple[list[Json], bool]] = field(default_factory=dict)
+    _known: dict[str, tuple[list[Node], bool]] = field(default_factory=dict)
 
-    def suited(self, spec: Json) -> tuple[list[Json], bool]:
+    def suited(self, spec: Json) -> tuple[list[Node], bool]:
         """The nodes of the pod's kind, and whether any is big enough. Most pods are alike, so it remembers."""
         key = repr(
             [spec.get(part) for part in ("nodeSelector", "affinity", "tolerations")] + [nodes.needs(spec)]
@@ -55,77 +58,83 @@ class Surroundings:
         return self._known[key]
 
 
-def trim_event(event: Json) -> Json | None:
-    about = event["involvedObject"]
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    count: int = 1
+    pod_uid: str = ""
+    at: str = ""
+
+
+def trim_event(event: Json) -> Event | None:
+    about, message = event["involvedObject"], shorten(event.get("message", ""), 600).rstrip(". ")
     if not about.get("name", "").startswith(NAME_PREFIX):
         return None
-    return {
-        "pod": about.get("uid"),
-        "reason": event.get("reason", ""),
-        "message": shorten(event.get("message", ""), 600).rstrip(". "),
-        "count": event.get("count") or 1,
-        "at": event.get("lastTimestamp") or event.get("eventTime") or "",
-    }
+    at = event.get("lastTimestamp") or event.get("eventTime") or ""
+    return Event(event.get("reason", ""), message, event.get("count") or 1, about.get("uid", ""), at)
 
 
 def is_unscheduled(pod: Json) -> bool:
     return not pod["spec"].get("nodeName")
 
 
-def is_warm_only(pod: Json) -> bool:
-    return WARM_ONLY in pod["metadata"]["annotations"]
+def wants_cached_node(pod: Json) -> bool:
+    return CACHED_ONLY in pod["metadata"]["annotations"]
 
 
-def unscheduled(pod: Json, events: list[Json], around: Surroundings, named: list[str]) -> Finding:
+def unscheduled(pod: Json, events: list[Event], supply: Supply, named: list[str]) -> Finding:
     """`events` are the pod's, oldest first. `named` are the nodes that the stage requires, if it names any."""
     said = condition(pod, "PodScheduled").get("message", "").partition(" preemption:")[0].rstrip(".")
     if not said:
-        return Finding(Sighting("queued", "the scheduler"), "new", 10, Sighting("starting", "the scheduler"))
-    if is_warm_only(pod):
+        return Finding(
+            Sighting("queued", "the scheduler"),
+            Suspicion.NO_SCHEDULER,
+            10,
+            Sighting("starting", "the scheduler"),
+        )
+    if wants_cached_node(pod):
         return Finding(Sighting("queued", "room on a node that holds its data"))
     waiting = Sighting("starting", f"a node that suits it ({said})")
     if re.search(r"persistentvolumeclaim .* not found", said):
         return Finding(
-            waiting, "claim", 15, fatal(f"The pod cannot start: {said}. Create it, or mend pod_template.")
+            waiting,
+            Suspicion.NO_CLAIM,
+            15,
+            fatal(f"The pod cannot start: {said}. Create it, or mend pod_template."),
         )
-    if named and around.nodes is not None and not any(node["name"] in named for node in around.nodes):
+    if named and supply.nodes is not None and not any(node.name in named for node in supply.nodes):
         verdict = fatal(
             f"require={named} names no node of the cluster. Check it against `kubectl get nodes`."
         )
-        return Finding(waiting, "names", _AUTOSCALER_SECONDS, verdict)
-    return _without_room(pod["spec"], said, events, around, waiting)
+        return Finding(waiting, Suspicion.NO_SUCH_NODE, _AUTOSCALER_SECONDS, verdict)
+    return _without_room(pod["spec"], said, events, supply, waiting)
 
 
-def _without_room(
-    spec: Json, said: str, events: list[Json], around: Surroundings, waiting: Sighting
-) -> Finding:
+def _without_room(spec: Json, said: str, events: list[Event], supply: Supply, waiting: Sighting) -> Finding:
     scaling = [
-        event for event in events if event["reason"] in (*_SCALE_UP, "NotTriggerScaleUp", "FailedScaleUp")
+        event for event in events if event.reason in (*_SCALE_UP, "NotTriggerScaleUp", "FailedScaleUp")
     ]
-    last = scaling[-1] if scaling else {"reason": "", "message": ""}
-    suited, roomy = around.suited(spec)
-    may_free = roomy or (around.nodes is None and "Insufficient" in said)
-    state: Literal["queued", "starting"] = "queued" if may_free and around.busy else "starting"
-    if last["reason"] in _SCALE_UP:
-        return Finding(Sighting(state, f"the cluster to scale up ({last['message']})"))
+    last = scaling[-1] if scaling else Event("", "")
+    suited, roomy = supply.suited(spec)
+    may_free = roomy or (supply.nodes is None and "Insufficient" in said)
+    state: Literal["queued", "starting"] = "queued" if may_free and supply.busy else "starting"
+    if last.reason in _SCALE_UP:
+        return Finding(Sighting(state, f"the cluster to scale up ({last.message})"))
     if may_free:
         return Finding(Sighting(state, f"room on a node ({said})"))
-    if any(event["reason"] != "NotTriggerScaleUp" for event in scaling) or _FULL_FOR_NOW.search(
-        last["message"]
-    ):
+    if any(event.reason != "NotTriggerScaleUp" for event in scaling) or _FULL_FOR_NOW.search(last.message):
+        return Finding(Sighting("starting", f"a node, which the autoscaler cannot add yet ({last.message})"))
+    if scaling or (suited and not supply.autoscales):
         return Finding(
-            Sighting("starting", f"a node, which the autoscaler cannot add yet ({last['message']})")
-        )
-    if scaling or (suited and not around.autoscales):
-        return Finding(
-            waiting, "size", _AUTOSCALER_SECONDS, _never_fits(spec, suited, last["message"] or said)
+            waiting, Suspicion.TOO_LARGE, _AUTOSCALER_SECONDS, _never_fits(spec, suited, last.message or said)
         )
     return Finding(waiting)
 
 
-def _never_fits(spec: Json, suited: list[Json], said: str) -> Sighting:
+def _never_fits(spec: Json, suited: list[Node], said: str) -> Sighting:
     needs = nodes.needs(spec)
-    most = {name: max(node["room"][name] for node in suited) for name in needs if suited and needs[name]}
+    most = {name: max(node.room[name] for node in suited) for name in needs if suited and needs[name]}
     offer = f"The nodes that suit it offer at most {nodes.amounts_text(most)}" if most else "No node suits it"
     return fatal(
         f"No node can ever fit a pod that needs {nodes.amounts_text(needs)}. {offer}, and no other is coming "
@@ -133,7 +142,7 @@ def _never_fits(spec: Json, suited: list[Json], said: str) -> Sighting:
     )
 
 
-def starting(pod: Json, events: list[Json]) -> Finding:
+def starting(pod: Json, events: list[Event]) -> Finding:
     """For a pod that has a node."""
     containers = (
         *pod["status"].get("initContainerStatuses", ()),
@@ -143,18 +152,20 @@ def starting(pod: Json, events: list[Json]) -> Finding:
         if trouble := _container_trouble(container, events):
             return trouble
     node, last = pod["spec"]["nodeName"], events[-1] if events else None
-    waiting = Sighting("starting", f"its pod to start on {node}" + (f" ({last['message']})" if last else ""))
+    waiting = Sighting("starting", f"its pod to start on {node}" + (f" ({last.message})" if last else ""))
     mounted = condition(pod, "PodReadyToStartContainers").get("status") == "True"
-    if last and last["reason"] == "FailedMount" and _MISSING.search(last["message"]) and not mounted:
-        verdict = fatal(f"The pod cannot start: {last['message']}. Create it, or mend pod_template.")
-        return Finding(waiting, "mount", 20, verdict)
+    if last and last.reason == "FailedMount" and _MISSING.search(last.message) and not mounted:
+        verdict = fatal(f"The pod cannot start: {last.message}. Create it, or mend pod_template.")
+        return Finding(waiting, Suspicion.NO_VOLUME, 20, verdict)
     if not events and not any("running" in container["state"] for container in containers):
         # A node that crashed as it took the pod may come back and never touch it again.
-        return Finding(waiting, "silent", _SILENT_SECONDS, lost(f"the node {node} never started its pod"))
+        return Finding(
+            waiting, Suspicion.UNTOUCHED, _SILENT_SECONDS, lost(f"the node {node} never started its pod")
+        )
     return Finding(waiting)
 
 
-def _container_trouble(container: Json, events: list[Json]) -> Finding | None:
+def _container_trouble(container: Json, events: list[Event]) -> Finding | None:
     state = container["state"].get("waiting", {})
     reason, message = state.get("reason", ""), shorten(state.get("message", ""), 800).rstrip(". ")
     if reason in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
@@ -170,20 +181,17 @@ def _container_trouble(container: Json, events: list[Json]) -> Finding | None:
         waiting = Sighting("starting", f"the container {container['name']} ({message})")
         # The other reasons come from the runtime, which also says "not found" as it restarts.
         hopeless = reason == "CreateContainerConfigError" and _MISSING.search(message)
-        return Finding(waiting, "container", 2 if hopeless else 45, verdict)
+        return Finding(waiting, Suspicion.CANNOT_START, 2 if hopeless else 45, verdict)
     return None
 
 
-def _pull_trouble(image: str, reason: str, message: str, events: list[Json]) -> Finding:
-    failures = [event for event in events if event["message"].startswith("Failed to pull image")]
-    said = failures[-1]["message"] if failures else message
+def _pull_trouble(image: str, reason: str, message: str, events: list[Event]) -> Finding:
+    failures = [event for event in events if event.message.startswith("Failed to pull image")]
+    said = failures[-1].message if failures else message
     verdict = fatal(
         f"The image {image} cannot be pulled: {said}. Check its name and tag, and that the nodes may read its registry."
     )
     hopeless = reason in ("InvalidImageName", "ErrImageNeverPull") or _NO_SUCH_IMAGE.search(said)
-    if (
-        hopeless
-        or sum(event["count"] for event in failures if not _THROTTLED.search(event["message"])) >= _PULLS
-    ):
+    if hopeless or sum(event.count for event in failures if not _THROTTLED.search(event.message)) >= _PULLS:
         return Finding(verdict)
     return Finding(Sighting("starting", f"the image {image}, which could not be pulled ({said})"))

@@ -11,7 +11,7 @@ from stagewise.backends.kubernetes.cluster.api import EVENTS, NODES, PODS, Api
 from stagewise.backends.kubernetes.cluster.watch import Watch
 from stagewise.backends.kubernetes.pod.manifest import CONTAINER, INSTALLATION, label_value
 from stagewise.backends.kubernetes.status import exits, pending
-from stagewise.backends.kubernetes.status.exits import Finding
+from stagewise.backends.kubernetes.status.exits import Finding, Suspicion
 from stagewise.backends.kubernetes.status.nodes import trim_node
 from stagewise_worker.protocol.documents import Job
 
@@ -26,8 +26,8 @@ class Watches:
         self.nodes = Watch(api, NODES, trim_node, wake)
 
     def close(self) -> None:
-        for mirror in (self.pods, self.events, self.nodes):
-            mirror.close()
+        for watch in (self.pods, self.events, self.nodes):
+            watch.close()
 
 
 def trim_pod(pod: Json) -> Json | None:
@@ -47,16 +47,18 @@ class View:
         self.nodes = watches.nodes.items() if watches.nodes.current else None
 
     @cached_property
-    def surroundings(self) -> pending.Surroundings:
+    def supply(self) -> pending.Supply:
         busy = any(
             not pending.is_unscheduled(pod) and pod["status"].get("phase") in ("Pending", "Running")
             for pod in self.pods.values()
         )
         nodes = None if self.nodes is None else list(self.nodes.values())
-        return pending.Surroundings(nodes, self._watches.api.cluster.autoscales, busy)
+        return pending.Supply(nodes, self._watches.api.cluster.autoscales, busy)
 
     def judge(self, pod: Json, job: Job) -> Finding:
-        if found := exits.ending(pod) or exits.fading(pod, self._is_dead(pod["spec"].get("nodeName"))):
+        if found := exits.ending(pod) or exits.unreported_ending(
+            pod, self._is_dead(pod["spec"].get("nodeName"))
+        ):
             return found
         if "running" in exits.container_state(pod):
             return Finding(exits.RUNNING)
@@ -65,21 +67,23 @@ class View:
             found = pending.starting(pod, events)
         else:
             named = job.require if isinstance(job.require, list) else []
-            found = pending.unscheduled(pod, events, self.surroundings, named)
+            found = pending.unscheduled(pod, events, self.supply, named)
         # Without events, nothing says that a node or an image is not on its way.
-        unfounded = found.suspicion in ("size", "silent") and not self._watches.events.current
+        unfounded = (
+            found.suspicion in (Suspicion.TOO_LARGE, Suspicion.UNTOUCHED) and not self._watches.events.current
+        )
         return Finding(found.now) if unfounded else found
 
     @cached_property
-    def _events(self) -> dict[str, list[Json]]:
+    def _events(self) -> dict[str, list[pending.Event]]:
         by_pod = defaultdict(list)
-        for event in sorted(self._watches.events.items().values(), key=lambda event: event["at"]):
-            by_pod[event["pod"]].append(event)
+        for event in sorted(self._watches.events.items().values(), key=lambda event: event.at):
+            by_pod[event.pod_uid].append(event)
         return by_pod
 
     def _is_dead(self, node: str | None) -> bool:
         if self.nodes is None or node is None:
             return False
         if node in self.nodes:
-            return not self.nodes[node]["ready"]
+            return not self.nodes[node].ready
         return self._watches.nodes.last_seen(node) is not None

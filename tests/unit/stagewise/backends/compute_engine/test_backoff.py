@@ -1,18 +1,18 @@
 from types import SimpleNamespace
 
-from stagewise.backends.compute_engine import faults
-from stagewise.backends.compute_engine.faults import Fault, Setbacks
+from stagewise.backends import cooldown
+from stagewise.backends.compute_engine.setbacks import Setback, Setbacks
 
 
 def test_pauses_grow_to_a_limit_and_differ_between_watchers(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(faults, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(cooldown, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def pauses():
         setbacks = Setbacks()
         for _ in range(12):
             began = clock.now
-            setbacks.add("zone", Fault("quota"))
+            setbacks.add("zone", Setback("quota"))
             while setbacks.barring("zone"):
                 clock.now += 1
             yield clock.now - began

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from stagewise.backends.kubernetes import driver
 from stagewise.backends.kubernetes.cluster.facts import Cluster, NodePool
+from stagewise.backends.kubernetes.status.pending import Event
 
 NO_ROOM = {"type": "PodScheduled", "message": "0/1 nodes are available: 1 Insufficient cpu."}
 
@@ -17,9 +18,9 @@ class StandInApi:
         self.event, self.created, self.pods, self.gone = event, [], {}, {}
 
     def install(self, monkeypatch):
-        mirrors = {"pods": _mirror(self.pods.copy), "events": _mirror(self._events), "nodes": _mirror(dict)}
-        mirrors["pods"].last_seen = self.gone.get
-        watches = SimpleNamespace(api=self, close=lambda: None, **mirrors)
+        each = {"pods": _watch(self.pods.copy), "events": _watch(self._events), "nodes": _watch(dict)}
+        each["pods"].last_seen = self.gone.get
+        watches = SimpleNamespace(api=self, close=lambda: None, **each)
         monkeypatch.setattr(driver, "Watches", lambda *_: watches)
 
     def call(self, method, path, pod):
@@ -34,9 +35,11 @@ class StandInApi:
         return pod
 
     def _events(self):
-        said = {"reason": self.event, "message": "no", "at": ""}
-        return {name: {"pod": pod["metadata"]["uid"], **said} for name, pod in self.pods.copy().items()}
+        return {
+            name: Event(self.event, "no", pod_uid=pod["metadata"]["uid"])
+            for name, pod in self.pods.copy().items()
+        }
 
 
-def _mirror(items):
+def _watch(items):
     return SimpleNamespace(current=True, items=items, last_seen=lambda name: None)

@@ -2,14 +2,13 @@
 
 import json
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from devtools.waiting import wait_for
 from stagewise import Kubernetes
-from stagewise.backends.kubernetes.cluster.api import PODS, Api, Fault, refusal
+from stagewise.backends.kubernetes.cluster.api import PODS, Api, ClusterError, refusal
 from stagewise.backends.kubernetes.cluster.watch import Watch
 from stagewise.backends.kubernetes.driver import _REFUSED_SECONDS, _Backoff
 from stagewise_worker.common.errors import ConfigError
@@ -18,7 +17,10 @@ from stagewise_worker.common.errors import ConfigError
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.seen.append(self.headers["Authorization"])
-        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 200)
+        if (status := self.server.statuses.pop(0) if self.server.statuses else 200) is None:
+            return  # Hangs up.
+        self.send_response(status)
+        self.send_header("Retry-After", "1")
         self.end_headers()
         if "watch" not in self.path:
             self.wfile.write(b'{"items": [], "metadata": {"resourceVersion": "1"}}')
@@ -64,9 +66,9 @@ def test_a_token_may_end_in_a_line_break(monkeypatch, server):
     ],
 )
 def test_a_broken_connection_is_not_waited_for(monkeypatch, extra, fix):
-    with pytest.raises(Fault, match=fix) as caught:
+    with pytest.raises(ClusterError, match=fix) as caught:
         api_with(monkeypatch, **extra).list(PODS)
-    assert not caught.value.passing
+    assert not caught.value.retryable
     assert "hunter2" not in str(caught.value)
 
 
@@ -79,17 +81,31 @@ def test_a_watch_checks_a_refusal_soon_after_an_outage(monkeypatch, server):
             pauses.append(timeout)
             return super().wait(0.01)
 
-    mirror = Watch(api_with(monkeypatch, kube_config=kubeconfig(server, "a")), PODS, dict, lambda: None)
-    mirror._closed = Hurried()
-    wait_for(lambda: mirror.current, "a listing")
+    watch = Watch(api_with(monkeypatch, kube_config=kubeconfig(server, "a")), PODS, dict, lambda: None)
+    watch._closed = Hurried()
+    wait_for(lambda: watch.current, "a listing")
     after_outage, after_refusal = [pause for pause in pauses if pause != 0.2][-2:]  # 0.2 is between watches.
-    mirror.close()
+    watch.close()
     assert after_refusal < 1 < after_outage
 
 
 def test_a_request_checks_a_refusal_soon_after_an_outage():
-    backoff = _Backoff(refusal(503, {}), pause=8).extend(refusal(403, {}))
-    assert backoff.until - time.monotonic() < _REFUSED_SECONDS / 10
+    backoff = _Backoff(refusal(503, {}))
+    for _ in range(10):
+        backoff.cooldown.begin()
+    backoff.extend(refusal(403, {}))
+    wait_for(lambda: backoff.cooldown.is_over, "the pause to end", _REFUSED_SECONDS / 5)
+
+
+def test_only_refused_credentials_make_a_request_go_again(monkeypatch, server):
+    api = api_with(monkeypatch, kube_config=kubeconfig(server, "a"))
+    server.statuses = [401, 200, 503, 429, None]
+    api.list(PODS)
+    for _ in range(3):
+        with pytest.raises(ClusterError) as caught:
+            api.list(PODS)
+        assert caught.value.retryable
+    assert len(server.seen) == 5
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_the_clusters_own_ca_is_not_used_for_a_dns_endpoint(monkeypatch):
         cloud.gke.add_cluster("batch", location="eu", endpoint="192.0.2.1", ca_pem="ca", dns_endpoint=name)
         cloud.gke.add_cluster("closed", location="eu", endpoint=None, ca_pem="ca", dns_endpoint=name)
         backends = backend, evolve(backend, endpoint="dns"), evolve(backend, cluster="closed")
-        found = [each.platform.connect().client.configuration for each in backends]
+        found = [each.platform.connect().configuration for each in backends]
     assert [(each.host, bool(each.ssl_ca_cert)) for each in found] == [
         ("https://192.0.2.1", True),
         (f"https://{name}", False),

@@ -5,7 +5,7 @@ import pytest
 
 from stagewise import GKE, Kubernetes
 from stagewise.backends.kubernetes.cluster.facts import Cluster, NodePool
-from stagewise.backends.kubernetes.pod.manifest import caches_on_node, steer_to_warm
+from stagewise.backends.kubernetes.pod.manifest import caches_on_node, steer_to_cached
 from stagewise.backends.kubernetes.pod.node_selection import GPU, NODE_POOL, REQUIRED, SPOT
 from stagewise.backends.registry import backend_from_json
 from stagewise_worker.common.errors import ConfigError
@@ -72,7 +72,7 @@ def test_required_nodes_narrow_each_of_the_templates_own_choices():
     zones = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"]
     template = {"spec": {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": zones}}}}}
     made = pod({"pod_template": template}, require=["x", "y"])
-    steer_to_warm(made, ["y"], only=True)
+    steer_to_cached(made, ["y"], only=True)
     values = [
         [rule["values"][0] for rules in term.values() for rule in rules] for term in terms(made["spec"])
     ]

@@ -75,7 +75,7 @@ def test_a_silent_node_is_told_from_an_unready_sidecar(containers_ready, suspect
         {"type": "Ready", "status": "False"},
         {"type": "ContainersReady", "status": containers_ready},
     ]
-    found = exits.fading({**pod(), "status": {"conditions": conditions}}, node_is_dead=False)
+    found = exits.unreported_ending({**pod(), "status": {"conditions": conditions}}, node_is_dead=False)
     assert (found is not None) == suspected
 
 
@@ -123,7 +123,7 @@ def test_a_worker_that_never_began_fails_the_stage_unless_that_may_pass(status, 
 )
 def test_three_failed_pulls_are_fatal_unless_they_were_throttled(said, pulls, state):
     waiting = {"name": "stagewise", "image": "a:1", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
-    events = [{"reason": "Failed", "message": f'Failed to pull image "a:1": {said}', "count": pulls}]
+    events = [pending.Event("Failed", f'Failed to pull image "a:1": {said}', pulls)]
     found = pending.starting({**pod(), "status": {"containerStatuses": [waiting]}}, events).now
     assert found.state == state
     assert said in found.detail
@@ -138,7 +138,7 @@ def test_three_failed_pulls_are_fatal_unless_they_were_throttled(said, pulls, st
 )
 def test_a_missing_volume_is_told_from_a_new_nodes_missing_driver(message, fails):
     placed = {"spec": {"nodeName": "n"}, "status": {}}
-    found = pending.starting(placed, [{"reason": "FailedMount", "message": message}])
+    found = pending.starting(placed, [pending.Event("FailedMount", message)])
     assert (found.then is not None) == fails
 
 
@@ -154,7 +154,7 @@ def test_the_runtime_gets_time_to_find_what_it_lost(reason, patience):
     ("events", "init", "replaced"),
     [
         ([], {"terminated": {}}, True),
-        ([{"reason": "Pulling", "message": "Pulling image"}], {"terminated": {}}, False),
+        ([pending.Event("Pulling", "Pulling image")], {"terminated": {}}, False),
         ([], {"running": {}}, False),
     ],
 )
@@ -195,15 +195,15 @@ def test_only_a_pod_that_no_node_can_ever_take_is_failed(nodes, autoscales, even
     conditions = [{"type": "PodScheduled", "message": "0/1 nodes are available: 1 Insufficient cpu."}]
     found = pending.unscheduled(
         {**pod(cpu=4), "status": {"conditions": conditions}},
-        [{"reason": reason, "message": message} for reason, message in events],
-        pending.Surroundings(nodes, autoscales, busy=True),
+        [pending.Event(reason, message) for reason, message in events],
+        pending.Supply(nodes, autoscales, busy=True),
         [],
     )
     assert (found.now.state, found.then is not None) == (state, fails)
 
 
 @pytest.mark.parametrize(
-    ("status", "message", "passing"),
+    ("status", "message", "retryable"),
     [
         (403, 'pods "a" is forbidden: exceeded quota: q', True),
         (403, 'pods "a" is forbidden: failed quota: q: must specify limits.cpu', False),
@@ -214,5 +214,5 @@ def test_only_a_pod_that_no_node_can_ever_take_is_failed(nodes, autoscales, even
         (502, "", True),
     ],
 )
-def test_refusals_that_pass_are_told_from_those_that_last(status, message, passing):
-    assert refusal(status, {"message": message}).passing == passing
+def test_refusals_that_pass_are_told_from_those_that_last(status, message, retryable):
+    assert refusal(status, {"message": message}).retryable == retryable

@@ -39,10 +39,10 @@ def test_state_is_read_afresh(monkeypatch, fault):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.fault, server.phase, server.over = fault, "Running", threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        mirror = Watch(api_with(monkeypatch, kube_config=kubeconfig(server, "t")), api.PODS, dict, bool)
+        watch = Watch(api_with(monkeypatch, kube_config=kubeconfig(server, "t")), api.PODS, dict, bool)
         try:
-            wait_for(lambda: mirror.items().get("pod", {}).get("phase") == "Failed", "the change", 20)
+            wait_for(lambda: watch.items().get("pod", {}).get("phase") == "Failed", "the change", 20)
         finally:
-            mirror.close()
+            watch.close()
             server.over.set()
             server.shutdown()

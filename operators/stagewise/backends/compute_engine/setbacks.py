@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import random
 import re
-import time
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
 
+from stagewise.backends.base import Json
+from stagewise.backends.cooldown import Cooldown
 from stagewise_worker.google.faults import ApiError
 
 _STOCK_OUT = re.compile("RESOURCE_POOL_EXHAUSTED|INSUFFICIENT_?CAPACITY", re.IGNORECASE)
-_PASSING = re.compile("RATE_EXCEEDED|INTERNAL_ERROR|MIN_COUNT|ALREADY_EXISTS|NOT_READY|UNAVAILABLE|CANCELED")
+_RETRYABLE = re.compile(
+    "RATE_EXCEEDED|INTERNAL_ERROR|MIN_COUNT|ALREADY_EXISTS|NOT_READY|UNAVAILABLE|CANCELED"
+)
 _QUOTA = re.compile(r"Quota '(\w+)' exceeded\.\s+Limit: (\d+(?:\.\d+)?)")
-_FIRST_PAUSE, _LONGEST_PAUSE, _LASTING_PAUSE = 10, 300, 30
+_FIRST_PAUSE, _LONGEST_PAUSE, _REFUSED_PAUSE, _STRUCK_OUT_PAUSE = 10, 300, 30, 3600
 _STRIKES = 3
 
 
 @dataclass(frozen=True)
-class Fault:
+class Setback:
     """Why VMs were not had."""
 
     message: str
-    lasting: bool = False
-    """Asking again cannot help."""
+    _: KW_ONLY
+    retryable: bool = True
     suspect: bool = False
-    """It may be chance, but is taken as lasting if it keeps happening."""
+    """It may be chance, but is no longer retried if it keeps happening."""
 
 
 def is_repeatable(error: ApiError) -> bool:
@@ -49,41 +50,45 @@ def explain(error: ApiError, project: str) -> str:
     return f"Compute Engine answered: {error} {fix}".rstrip()
 
 
-def request_fault(error: ApiError, project: str, zone: str, room: Mapping[str, float]) -> Fault:
+def request_setback(error: ApiError, project: str, zone: str, room: Mapping[str, float]) -> Setback:
     """Of a request that was refused at once."""
-    return _shortage(error.reason, str(error), zone, room) or Fault(
-        explain(error, project), not error.passing
+    return _shortage(error.reason, str(error), zone, room) or Setback(
+        explain(error, project), retryable=error.passing
     )
 
 
-def operation_fault(errors: Sequence[Mapping[str, Any]], zone: str, room: Mapping[str, float]) -> Fault:
+def operation_setback(errors: Sequence[Json], zone: str, room: Mapping[str, float]) -> Setback:
     """Of a finished operation. Its first error is often only a summary."""
     for error in errors:
         if shortage := _shortage(error["code"], error.get("message", ""), zone, room):
             return shortage
     for error in errors:
         if "SERVICE_ACCOUNT_ACCESS_DENIED" in error["code"]:
-            return Fault(
-                f"{error['message']} Grant Airflow's account roles/iam.serviceAccountUser on it.", True
+            return Setback(
+                f"{error['message']} Grant Airflow's account roles/iam.serviceAccountUser on it.",
+                retryable=False,
             )
-        if not _PASSING.search(error["code"]):
+        if not _RETRYABLE.search(error["code"]):
             fix = (
                 "Use a larger subnetwork."
                 if "IP_SPACE" in error["code"]
                 else "Check the back end's arguments."
             )
-            return Fault(f"Compute Engine answered: {error.get('message', '')} ({error['code']}) {fix}", True)
-    return Fault(
+            return Setback(
+                f"Compute Engine answered: {error.get('message', '')} ({error['code']}) {fix}",
+                retryable=False,
+            )
+    return Setback(
         f"{zone} gave fewer VMs than were asked for" + "".join(f" ({e['code']})" for e in errors[-1:])
     )
 
 
-def _shortage(code: str, message: str, zone: str, room: Mapping[str, float]) -> Fault | None:
+def _shortage(code: str, message: str, zone: str, room: Mapping[str, float]) -> Setback | None:
     if _STOCK_OUT.search(code):
-        return Fault(f"{zone} is out of stock")
+        return Setback(f"{zone} is out of stock")
     # Its code, UNSUPPORTED_OPERATION, is also that of faults which last.
     if "due to preemption" in message or code == "PREEMPTED":
-        return Fault(f"VMs in {zone} were preempted as they started")
+        return Setback(f"VMs in {zone} were preempted as they started")
     if "QUOTA" not in code.upper():
         return None
     found = _QUOTA.search(message)
@@ -91,37 +96,40 @@ def _shortage(code: str, message: str, zone: str, room: Mapping[str, float]) -> 
         each = room["gpus"] if "GPU" in found[1] else room["cpus"] if "CPUS" in found[1] else 1
         if float(found[2]) < each:
             fix = "Ask for more under IAM & Admin > Quotas, or use another region or a smaller machine_type."
-            return Fault(f"{message} That is too little for even one VM. {fix}", lasting=True)
-    return Fault(message.rstrip("."))
+            return Setback(f"{message} That is too little for even one VM. {fix}", retryable=False)
+    return Setback(message.rstrip("."))
+
+
+@dataclass
+class _History:
+    latest: Setback
+    cooldown: Cooldown
+    strikes: int = 0
 
 
 class Setbacks:
-    """The latest fault of each way to get machines, such as one machine type in one zone."""
+    """The latest setback of each way to get machines, such as one machine type in one zone."""
 
     def __init__(self) -> None:
-        self._latest: dict[Hashable, tuple[Fault, float, int, int]] = {}
+        self._ways: dict[Hashable, _History] = {}
 
-    def add(self, way: Hashable, fault: Fault) -> None:
-        _, _, count, strikes = self._latest.get(way, (None, 0, 0, 0))
-        strikes += fault.suspect
-        if fault.suspect and strikes >= _STRIKES:
-            fault, pause = (
-                Fault(f"{fault.message}\nThat has happened {strikes} times in a row.", True),
-                3600.0,
-            )
-        elif fault.lasting:
-            pause = _LASTING_PAUSE
+    def add(self, way: Hashable, setback: Setback) -> None:
+        history = self._ways.setdefault(way, _History(setback, Cooldown(_FIRST_PAUSE, _LONGEST_PAUSE)))
+        history.latest, history.strikes = setback, history.strikes + setback.suspect
+        if setback.suspect and history.strikes >= _STRIKES:
+            message = f"{setback.message}\nThat has happened {history.strikes} times in a row."
+            history.latest = Setback(message, retryable=False)
+            history.cooldown.begin(_STRUCK_OUT_PAUSE)
         else:
-            pause = min(_FIRST_PAUSE * 2 ** min(count, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
-        self._latest[way] = fault, time.monotonic() + pause, count + 1, strikes
+            history.cooldown.begin(None if setback.retryable else _REFUSED_PAUSE)
 
     def clear(self, way: Hashable) -> None:
-        self._latest.pop(way, None)
+        self._ways.pop(way, None)
 
-    def last(self, way: Hashable) -> list[Fault]:
-        """The fault that this way last met, if any, even once it may be tried again."""
-        return [self._latest[way][0]] if way in self._latest else []
+    def last(self, way: Hashable) -> list[Setback]:
+        """The setback that this way last met, if any, even once it may be tried again."""
+        return [self._ways[way].latest] if way in self._ways else []
 
-    def barring(self, way: Hashable) -> Fault | None:
-        latest = self._latest.get(way)
-        return latest[0] if latest and time.monotonic() < latest[1] else None
+    def barring(self, way: Hashable) -> Setback | None:
+        history = self._ways.get(way)
+        return history.latest if history and not history.cooldown.is_over else None
