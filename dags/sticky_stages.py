@@ -17,7 +17,7 @@ from stagewise.exceptions import ConfigError
 VOCABULARY = 1000
 SLICES = 100
 COMMONEST = 200
-OPTIONS = {"on": "{{ params.connection }}", "cpu": 1, "batch_size": "{{ params.batch_size }}"}
+OPTIONS: dict = {"on": "{{ params.connection }}", "cpu": 1, "batch_size": "{{ params.batch_size }}"}
 
 
 def make_shard(number: int, tokens: int):

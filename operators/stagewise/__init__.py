@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stagewise.authoring.decorator import stage
+from stagewise.authoring.decorator import Stage, stage
 from stagewise.backends.capacity import Capacity
 from stagewise.backends.local.config import Local
 from stagewise.definition.elastic import Elastic, office_hours
@@ -30,6 +30,7 @@ __all__ = [
     "Local",
     "Results",
     "Secret",
+    "Stage",
     "current",
     "files",
     "new_files",

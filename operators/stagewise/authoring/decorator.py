@@ -3,21 +3,38 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from airflow.sdk import XComArg
+from typing_extensions import Unpack
 
 from stagewise import checks
-from stagewise.authoring.group import OPERATOR_ARGUMENTS, add_stage
+from stagewise.authoring.group import add_stage
+from stagewise.authoring.keywords import StageKeywords
 from stagewise.authoring.outputs import StageOutput
 from stagewise.definition import options
 from stagewise.definition.declaration import Declaration
 from stagewise.definition.target import Target, check_mappable
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.data.references import Reference
 from stagewise_worker.runner.context import with_own_call
 from stagewise_worker.runner.parameters import RUN_VALUES
+from stagewise_worker.values.secret import Secret
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_Late = XComArg | Reference | Secret | str
+"""What may become a value of another type before the function gets it. Text may be a template."""
 
 
-class Stage:
+class Stage(Generic[P, R]):
+    """A function with the parameters `P` and the result `R`, and the options that it runs with."""
+
+    # A function that names this class, in an annotation say, then finds the stand-in on a machine.
+    __module__ = "stagewise"
+
     def __init__(self, target: Target, given: Mapping[str, Any], shared: Mapping[str, Any]) -> None:
         if target.function:
             functools.update_wrapper(self, target.function, updated=())
@@ -29,13 +46,13 @@ class Stage:
             raise ConfigError(
                 f"{owner} cannot have on_retry_callback: its callbacks fire once. Use on_failure_callback."
             )
-        checks.check_names(owner, given, [*options.CHECKS, *OPERATOR_ARGUMENTS])
+        checks.check_names(owner, given, StageKeywords.__annotations__)
         options.checked(
             owner, {name: value for name, value in given.items() if not options.is_deferred(name, value)}
         )
 
     @property
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[P, R]:
         """The plain function, for a unit test. Each call of it has a `current()` of its own."""
         if self._target.function is None:
             raise AttributeError(
@@ -43,11 +60,11 @@ class Stage:
             )
         return with_own_call(self._target.function)
 
-    def override(self, **options: Any) -> Stage:
+    def override(self, **options: Unpack[StageKeywords]) -> Stage[P, R]:
         """The same stage with other options."""
         return Stage(self._target, {**self._options, **options}, self._shared)
 
-    def partial(self, **arguments: Any) -> Stage:
+    def partial(self, **arguments: Any) -> Stage[..., R]:
         """Arguments that every call gets. Strings in them are templates."""
         self._check_new(arguments)
         return Stage(self._target, self._options, {**self._shared, **arguments})
@@ -71,6 +88,12 @@ class Stage:
                 self._target.parameters.check([*names, *self._shared], RUN_VALUES)
         return self._add(dicts=dicts)
 
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> StageOutput: ...
+    @overload
+    def __call__(self, first: _Late, /, *args: Any, **kwargs: Any) -> StageOutput: ...
+    @overload
+    def __call__(self, **kwargs: _Late | Sequence[_Late] | Mapping[Any, _Late]) -> StageOutput: ...
     def __call__(self, *args: Any, **kwargs: Any) -> StageOutput:
         """A single remote call."""
         parameters = self._target.parameters
@@ -101,9 +124,13 @@ def _check_column(where: str, column: Any) -> None:
 
 
 @overload
-def stage(target: Callable[..., Any] | str | Sequence[str], /, **options: Any) -> Stage: ...
+def stage(target: Callable[P, R], /, **options: Unpack[StageKeywords]) -> Stage[P, R]: ...
 @overload
-def stage(**options: Any) -> Callable[[Callable[..., Any]], Stage]: ...
+def stage(
+    target: Sequence[str | os.PathLike[str]], /, **options: Unpack[StageKeywords]
+) -> Stage[..., Any]: ...
+@overload
+def stage(**options: Unpack[StageKeywords]) -> Callable[[Callable[P, R]], Stage[P, R]]: ...
 def stage(target: Any = None, /, **options: Any) -> Any:
     """Declare a stage from a function, a `"module:function"` name, or a command as a list."""
     if target is None:

@@ -10,6 +10,7 @@ from typing import Any
 from airflow.sdk import TaskGroup
 
 from stagewise import airflow_compat
+from stagewise.authoring.keywords import ForCollect, ForEveryTask, ForPlan, ForRun, StageKeywords
 from stagewise.authoring.outputs import StageOutput
 from stagewise.backends.base import Backend
 from stagewise.definition import options
@@ -24,35 +25,9 @@ from stagewise_worker.common.errors import ConfigError
 SPARE_TRIES = 5
 """For Airflow's own faults, such as a worker that dies while it defers."""
 
-_EVERYWHERE = (
-    "owner",
-    "queue",
-    "executor",
-    "executor_config",
-    "run_as_user",
-    "start_date",
-    "end_date",
-    "params",
-)
-_EMAIL = ("email", "email_on_failure")
-_PLAN = (
-    "trigger_rule",
-    "depends_on_past",
-    "ignore_first_depends_on_past",
-    "wait_for_past_depends_before_skipping",
-    "inlets",
-    "on_execute_callback",
-    "on_skipped_callback",
-    "on_failure_callback",
-    "pre_execute",
-    "doc_md",
-    *_EMAIL,
-)
-_RUN = ("pool", "pool_slots", "priority_weight", "weight_rule", "max_active_tis_per_dag")
-_COLLECT = ("outlets", "on_success_callback", "on_failure_callback", "post_execute", *_EMAIL)
-_INHERITED = ("retries", "retry_delay", "retry_exponential_backoff", "max_retry_delay", "execution_timeout")
-_GROUP = ("task_id", "dag", "task_group", "task_display_name")
-OPERATOR_ARGUMENTS = {"wait_for_downstream", *_EVERYWHERE, *_PLAN, *_RUN, *_COLLECT, *_INHERITED, *_GROUP}
+_RETRIES = {"retries", "retry_delay", "retry_exponential_backoff", "max_retry_delay"}
+OPERATOR_ARGUMENTS = StageKeywords.__annotations__.keys() - options.CHECKS.keys() | _RETRIES
+"""Those that `default_args` may supply."""
 
 
 def add_stage(declared: Declaration) -> StageOutput:
@@ -67,8 +42,8 @@ def add_stage(declared: Declaration) -> StageOutput:
     if isinstance(backend := fixed.get("on"), Backend):
         backend.check_capacity(fixed.get("cpu", 1), (fixed.get("gpu") or (0,))[0])
 
-    def arguments(own: tuple[str, ...], **ours: Any) -> dict[str, Any]:
-        chosen = {name: given[name] for name in (*_EVERYWHERE, *own) if name in given}
+    def arguments(own: type, **ours: Any) -> dict[str, Any]:
+        chosen = {name: given[name] for name in own.__annotations__ if name in given}
         common = {"stage": declared, "dag": group.dag, "task_group": group}
         return {**airflow_compat.neutral_arguments(defaults), **chosen, **ours, **common}
 
@@ -76,17 +51,17 @@ def add_stage(declared: Declaration) -> StageOutput:
     patient = {"retries": 3, "retry_delay": timedelta(seconds=10)}
     # Airflow's own `wait_for_downstream` would look at `run`, where a tolerated failure is red.
     past = {"depends_on_past": True} if given.get("wait_for_downstream") else {}
-    plan = PlanOperator(task_id="plan", **arguments(_PLAN, **patient, **past))
+    plan = PlanOperator(task_id="plan", **arguments(ForPlan, **patient, **past))
     workers = options.most_workers(fixed)
     if isinstance(fixed.get("workers"), Elastic):
         # It must never fail the run, whatever befalls its process over days.
         plan >> ScaleOperator(
-            task_id="scale", **arguments((), retries=1000, retry_delay=timedelta(seconds=10))
+            task_id="scale", **arguments(ForEveryTask, retries=1000, retry_delay=timedelta(seconds=10))
         )
     run = RunOperator.partial(
         task_id="run",
         **arguments(
-            _RUN,
+            ForRun,
             retries=(fixed.get("retries") or 0) + fixed.get("preemptions", 20) + SPARE_TRIES,
             retry_delay=timedelta(0),
             # More than can run, so that a freed worker never waits for the scheduler.
@@ -95,7 +70,7 @@ def add_stage(declared: Declaration) -> StageOutput:
         ),
     ).expand(batch=plan.output)
     collect = CollectOperator(
-        task_id="collect", **arguments(_COLLECT, trigger_rule="all_done_min_one_success", **patient)
+        task_id="collect", **arguments(ForCollect, trigger_rule="all_done_min_one_success", **patient)
     )
     collect.set_upstream([plan, run])
     output = StageOutput(collect)

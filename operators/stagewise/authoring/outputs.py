@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from stagewise.airflow_compat import PlainXComArg
 from stagewise.definition.declaration import peers
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.data.references import FitsAnyParameter
 
 if TYPE_CHECKING:
     from airflow.sdk import EdgeModifier
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from stagewise.operators.base import StageOperator
 
 
-class StageOutput(PlainXComArg):
+class StageOutput(PlainXComArg, FitsAnyParameter):  # type: ignore[misc]
     """Downstream of it is downstream of `collect`; upstream of it is upstream of `plan`."""
 
     @property

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
 from airflow.sdk.bases.decorator import get_unique_task_id
+from typing_extensions import Unpack
 
 from stagewise import checks
 from stagewise.authoring.decorator import stage
+from stagewise.authoring.keywords import StageKeywords
 from stagewise.authoring.outputs import StageOutput
 from stagewise.operators.files import FilesOperator, FilesOutput
 from stagewise.sensors import NewFilesSensor
@@ -31,19 +34,20 @@ def new_files(
     **options: Any,
 ) -> FilesOutput:
     """The `File`s that no other run was given. With none, it skips downstream, or waits if `wait`."""
-    own: dict[str, Any] = {"wait": wait, "settle": settle, "since": since, "limit": limit}
-    return NewFilesSensor(url=url, pattern=pattern, **own, **_named("new_files", options)).output
+    options.update(wait=wait, settle=settle, since=since, limit=limit)
+    return NewFilesSensor(url=url, pattern=pattern, **_named("new_files", options)).output
 
 
-def split(url: Any, *, parts: Any, **stage_options: Any) -> StageOutput:
+def split(url: Any, *, parts: Any, **stage_options: Unpack[StageKeywords]) -> StageOutput:
     """Load a big pickle once, on one machine, and give its pieces as `Results`."""
     if not (hasattr(parts, "iter_references") or (isinstance(parts, str) and "{" in parts)):
         parts = checks.whole(1)("parts", parts)
-    splitter = stage("stagewise_worker.data.splitting:split_file", **{"task_id": "split", **stage_options})
+    stage_options.setdefault("task_id", "split")
+    splitter = stage("stagewise_worker.data.splitting:split_file", **stage_options)
     return splitter(path=url if isinstance(url, File) else File(url), parts=parts)
 
 
-def _named(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def _named(name: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
     if "task_id" in options:
         return options
     return {**options, "task_id": get_unique_task_id(name, options.get("dag"), options.get("task_group"))}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from stagewise import checks
 from stagewise.backends.base import Backend
@@ -12,7 +13,35 @@ from stagewise.definition.elastic import Elastic
 from stagewise.definition.nested import leaves
 from stagewise_worker.values.secret import Secret
 
+if TYPE_CHECKING:
+    from airflow.sdk import XComArg
+
 TEMPLATED = ("on", "cpu", "memory", "gpu", "image", "env", "timeout", "batch_size", "prefer", "require")
+
+
+class OwnOptions(TypedDict, total=False):
+    """What a type checker lets an author give. Those in `TEMPLATED` also take a template or a task's output."""
+
+    on: Backend | str | XComArg | None
+    workers: int | Elastic
+    reuse: bool | str | None
+    cpu: float | str | XComArg
+    memory: int | Sequence[int | str | XComArg] | XComArg | None
+    gpu: int | str | XComArg | None
+    image: str | XComArg | None
+    env: Mapping[str, object] | str | XComArg | None
+    retries: int | None
+    retry_delay: float | timedelta
+    retry_exponential_backoff: float | None
+    max_retry_delay: float | timedelta | None
+    preemptions: int
+    timeout: float | timedelta | str | XComArg | None
+    tolerate: float
+    give_up_after: int | None
+    batch_size: int | str | XComArg | None
+    prefer: Sequence[str | XComArg] | Mapping[str, str | XComArg] | XComArg | None
+    require: Sequence[str | XComArg] | Mapping[str, str | XComArg] | XComArg | None
+    call_name: Callable[..., object] | None
 
 
 def _on(name: str, value: Any) -> Backend | str:

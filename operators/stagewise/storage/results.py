@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any
 
+from typing_extensions import TypeVar
+
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import StoreError
 from stagewise_worker.protocol.documents import Plan, removal_error
@@ -13,8 +15,10 @@ from stagewise_worker.protocol.layout import FORMAT, PlanFolder, runs_folder, st
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values import results
 
+R = TypeVar("R", covariant=True, default=Any)
 
-class Results(results.Results):
+
+class Results(results.Results[R]):
     """A stage's values in the order of its calls. Each is read from the store when it is asked for."""
 
     # A function that names this class, in an annotation say, then finds the stand-in on a machine.
@@ -29,7 +33,7 @@ class Results(results.Results):
         stage: str,
         *,
         installation: str | None = None,
-    ) -> Results:
+    ) -> Results[R]:
         """The latest results that `collect` published for a stage of a run."""
         opened = StoreAddress(os.fspath(store)).open()
         what = f"the stage {stage!r} of {dag_id!r}, run {run_id!r}"

@@ -8,13 +8,19 @@ import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.data.listing import Listing, list_url, locate
 from stagewise_worker.stores import is_folder, open_store
 from stagewise_worker.stores.base import Entry, OpenStore, Store
 from stagewise_worker.values.pickling import STORE_VARIABLE, StandIn
+
+if TYPE_CHECKING:
+    FitsAnyParameter = Any
+    """A base that lets a type checker take an argument for whatever the function will get in its place."""
+else:
+    FitsAnyParameter = object
 
 _Self = TypeVar("_Self", bound="Reference")
 
@@ -59,7 +65,7 @@ class Reference(StandIn):
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Cached(Reference):
+class Cached(Reference, FitsAnyParameter):  # type: ignore[misc]
     """A file or folder that is fetched once per machine. The function gets a read-only local `Path`."""
 
     version: str | None = None

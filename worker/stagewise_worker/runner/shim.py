@@ -5,6 +5,7 @@ A module beside a DAG may declare stages and back ends as it is imported. Here t
 
 from __future__ import annotations
 
+from types import GenericAlias
 from typing import Any
 
 from stagewise_worker.data.references import Cached, File
@@ -16,6 +17,8 @@ __all__ = ["Cached", "Failure", "File", "Results", "Secret", "current", "stage"]
 
 
 class Declaration:
+    __class_getitem__: Any = classmethod(GenericAlias)
+
     def __init__(self, *args: Any, **options: Any) -> None:
         pass
 

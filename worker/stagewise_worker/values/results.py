@@ -7,13 +7,15 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from stagewise_worker.protocol.documents import OFFERED, Job, Manifest, Outcome, Plan, Ref, explaining_removal
 from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.blobs import BlobReader
 from stagewise_worker.values.pickling import load_ref, store_at, without_fetching
+
+R = TypeVar("R", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class StoredOutcomes:
         return held[1]
 
 
-class Results(Sequence[Any]):
+class Results(Sequence[R]):
     """A stage's values in the order of its calls. Each is read from the store when it is asked for."""
 
     def __init__(self, outcomes: StoredOutcomes, selection: Sequence[int] | None = None) -> None:
@@ -152,9 +154,9 @@ class Results(Sequence[Any]):
         return len(self._indexes)
 
     @overload
-    def __getitem__(self, position: int) -> Any: ...
+    def __getitem__(self, position: int) -> R: ...
     @overload
-    def __getitem__(self, position: slice) -> Results: ...
+    def __getitem__(self, position: slice) -> Results[R]: ...
     def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
             return type(self)(self._outcomes, self._indexes[position])
@@ -162,15 +164,15 @@ class Results(Sequence[Any]):
             raise IndexError(f"There are {len(self)} results, so none at {position}.")
         return self._outcomes.value(self._indexes[position])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[R]:
         return map(self._outcomes.value, self._indexes)
 
-    def items(self) -> Iterator[tuple[dict[str, Any], Any]]:
+    def items(self) -> Iterator[tuple[dict[str, Any], R]]:
         """`(arguments, value)` for each call."""
         return ((self._outcomes.arguments(index), self._outcomes.value(index)) for index in self._indexes)
 
     @property
-    def ok(self) -> Results:
+    def ok(self) -> Results[R]:
         """The successes."""
         failed = set(self._outcomes.failed)
         return type(self)(self._outcomes, [i for i in self._indexes if i not in failed]) if failed else self
@@ -187,7 +189,7 @@ class Results(Sequence[Any]):
         return _reopen, (self._outcomes.store.url, self._outcomes.key, self._selection)
 
 
-def parts_of(results: Results) -> tuple[StoredOutcomes, Sequence[int]]:
+def parts_of(results: Results[Any]) -> tuple[StoredOutcomes, Sequence[int]]:
     """For `plan`, which passes results on by reference."""
     return results._outcomes, results._indexes
 
@@ -201,5 +203,5 @@ def _load_failure(url: str, key: str, index: int) -> Failure:
     return StoredFailure(_outcomes_at(store_at(url), key), index).load()
 
 
-def _reopen(url: str, key: str, selection: Sequence[int] | None) -> Results:
+def _reopen(url: str, key: str, selection: Sequence[int] | None) -> Results[Any]:
     return Results(StoredOutcomes(store_at(url), key), selection)

@@ -90,9 +90,7 @@ class Kubernetes(Backend):
     def check(self, job: Job) -> None:
         super().check(job)
         mounts = self.shared_folders(job)
-        if is_folder(self.store) and not any(
-            map(PurePosixPath(self.store).is_relative_to, mounts)
-        ):
+        if is_folder(self.store) and not any(map(PurePosixPath(self.store).is_relative_to, mounts)):
             raise ConfigError(
                 f"Pods cannot reach the store {self.store}. Mount a shared volume at that path in pod_template's "
                 "first container, or use a gs:// store."
