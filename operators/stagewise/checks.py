@@ -155,11 +155,7 @@ def text(name: str, value: Any) -> str:
 
 def texts(name: str, value: Any) -> list[str]:
     items = [value] if isinstance(value, str) else value
-    if (
-        not isinstance(items, (list, tuple))
-        or not items
-        or not all(isinstance(item, str) and item for item in items)
-    ):
+    if not (isinstance(items, (list, tuple)) and items and all(isinstance(i, str) and i for i in items)):
         refuse(name, value, "a list of names")
     return list(items)
 
@@ -170,6 +166,20 @@ def labels(name: str, value: Any) -> dict[str, str]:
     ):
         refuse(name, value, 'a dict of text, such as {"team": "vision"}')
     return dict(value)
+
+
+def like(pattern: str, wanted: str) -> Check:
+    return lambda name, v: v if isinstance(v, str) and re.fullmatch(pattern, v) else refuse(name, v, wanted)
+
+
+def labels_like(key_pattern: str, text_pattern: str, wanted: str) -> Check:
+    def check(name: str, value: Any) -> dict[str, str]:
+        for key, text in labels(name, value).items():
+            if not (re.fullmatch(key_pattern, key) and re.fullmatch(text_pattern, text)):
+                refuse(name, {key: text}, wanted)
+        return dict(value)
+
+    return check
 
 
 def machines(name: str, value: Any) -> list[str] | dict[str, str]:

@@ -42,12 +42,13 @@ def form_fields() -> dict[str, Json]:
 def _form_field(by_kind: dict[str, attrs.Attribute[Any]], kinds: list[str]) -> Json:
     field = next(iter(by_kind.values()))
     hint = next((each.metadata["hint"] for each in by_kind.values() if each.metadata["hint"]), "")
+    default = f"Default: {field.default}." if field.default else ""
     *others, last = by_kind
     scope = "" if len(by_kind) == len(kinds) else f"For {', '.join(others)}{' and ' * bool(others)}{last}."
     words = re.findall(r"\w+", str(field.type))
     json_type = next((name for word, name in _JSON_TYPES.items() if word in words), "string")
     return {
         "label": field.metadata["label"] or field.name.replace("_", " ").capitalize(),
-        "description": f"{scope} {hint}".strip(),
+        "description": " ".join(filter(None, (scope, hint, default))),
         "schema": {"type": [json_type, "null"]},
     }

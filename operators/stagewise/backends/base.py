@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import attrs
 
 from stagewise import checks
-from stagewise.backends.capacity import Capacity, calls_that_fit, check_capacity
+from stagewise.backends.capacity import Capacity, check_capacity
 from stagewise.backends.options import Options, option
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import ConfigError
@@ -106,7 +106,7 @@ class Backend(Options):
         return {"backend": self.kind, **attrs.asdict(self)}
 
     def check_capacity(self, cpus: float, gpus: int) -> None:
-        if self.capacity and calls_that_fit(self.capacity, cpus, gpus) == 0:
+        if self.capacity and self.capacity.calls_that_fit(cpus, gpus) == 0:
             raise ConfigError(
                 f"One call needs {cpus:g} CPUs and {gpus} GPUs, which is more than all of {self.capacity}. "
                 "Ask for less, or enlarge the capacity."
@@ -137,7 +137,7 @@ class Backend(Options):
         return None
 
     def most_at_once(self, job: Job) -> int:
-        shared = calls_that_fit(self.capacity, job.cpu, job.gpus) if self.capacity else None
+        shared = self.capacity.calls_that_fit(job.cpu, job.gpus) if self.capacity else None
         return min(limit for limit in (job.workers, self.room(job), shared) if limit)
 
     def driver_key(self, job: Job) -> str:

@@ -25,17 +25,14 @@ class Capacity(Options):
         if self.cpus is None and self.gpus is None:
             raise ConfigError(f"Capacity({self.name!r}) limits nothing. Give it cpus=, gpus= or both.")
 
+    def calls_that_fit(self, cpus: float, gpus: int) -> int | None:
+        """None if it does not limit such calls."""
+        pairs = (self.cpus, cpus), (self.gpus, gpus)
+        return min((int(has / need + 1e-6) for has, need in pairs if has is not None and need), default=None)
+
 
 def check_capacity(name: str, value: Any) -> Capacity:
     """A connection gives one as a dict."""
     if isinstance(value, Mapping) and "name" in value:
         return Capacity(**value)
     return value if isinstance(value, Capacity) else checks.refuse(name, value, 'Capacity("lab", cpus=64)')
-
-
-def calls_that_fit(capacity: Capacity, cpus: float, gpus: int) -> int | None:
-    """None if the capacity does not limit such calls."""
-    pairs = (capacity.cpus, cpus), (capacity.gpus, gpus)
-    return min(
-        (int(limit / need + 1e-6) for limit, need in pairs if limit is not None and need), default=None
-    )

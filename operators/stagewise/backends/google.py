@@ -15,9 +15,7 @@ from stagewise.storage.address import StoreAddress
 @attrs.frozen(kw_only=True, slots=False)
 class GoogleBackend(Backend):
     project: str = option(checks.text, example='"acme"')
-    gcp_conn_id: str = option(
-        checks.text, "google_cloud_default", label="Google connection", hint="Default: google_cloud_default."
-    )
+    gcp_conn_id: str = option(checks.text, "google_cloud_default", label="Google connection")
     impersonation_chain: str | list[str] | None = option(checks.texts)
     spot: bool = option(checks.flag, False, label="Spot", hint="Use Spot machines.")
     on_demand_after: int | None = option(checks.whole(1), 3)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from google.protobuf import json_format
+
 from stagewise.backends.base import Json
 from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.setbacks import explain
@@ -61,7 +63,9 @@ class Client:
 
     def create(self, zone: str, body: Json, order: str) -> Json:
         """Sent again with the same `order`, it gives the same operation."""
-        resource = _compute().BulkInsertInstanceResource.from_json(
+        from google.cloud import compute_v1
+
+        resource = compute_v1.BulkInsertInstanceResource.from_json(
             json.dumps(body), ignore_unknown_fields=True
         )
         return self._change("bulk_insert", zone, order, bulk_insert_instance_resource_resource=resource)
@@ -108,19 +112,12 @@ class Client:
             return str(self._call("Instances", "get_serial_port_output", **asked).contents)
         return ""
 
-    def delete(self, zone: str, name: str) -> None:
+    def delete(self, zone: str, name: str, *, if_ready: bool = False) -> None:
+        """With `if_ready`, one that is still being created is left for a later round, or ends itself."""
         try:
             self._change("delete", zone, instance=name)
         except ApiError as error:
-            if error.status != 404:
-                raise
-
-    def delete_if_ready(self, zone: str, name: str) -> None:
-        """One that is still being created is left for a later round, or ends itself."""
-        try:
-            self.delete(zone, name)
-        except ApiError as error:
-            if not is_busy(error):
+            if error.status != 404 and not (if_ready and is_busy(error)):
                 raise
 
     def start(self, zone: str, name: str, boot: str) -> Json:
@@ -131,13 +128,8 @@ class Client:
         self._change("stop", zone, instance=name, **discard)
 
     def set_metadata(self, zone: str, name: str, items: Mapping[str, str], fingerprint: str) -> Json:
-        listed = [{"key": key, "value": value} for key, value in items.items()]
-        return self._change(
-            "set_metadata",
-            zone,
-            instance=name,
-            metadata_resource={"fingerprint": fingerprint, "items": listed},
-        )
+        resource = {"fingerprint": fingerprint, "items": [{"key": k, "value": v} for k, v in items.items()]}
+        return self._change("set_metadata", zone, instance=name, metadata_resource=resource)
 
     def _change(self, verb: str, zone: str, once: str | None = None, **request: Any) -> Json:
         if once:
@@ -151,8 +143,10 @@ class Client:
 
     def _call(self, service: str, method: str, **request: Any) -> Any:
         if service not in self._services:
+            from google.cloud import compute_v1  # Slow, and most `collect` tasks never need it.
+
             options = {"api_endpoint": os.environ.get("STAGEWISE_GOOGLE_ENDPOINT") or None}
-            make = getattr(_compute(), f"{service}Client")
+            make = getattr(compute_v1, f"{service}Client")
             self._services[service] = make(credentials=self._credentials, client_options=options)
         with as_api_error():
             return getattr(self._services[service], method)({"project": self.project, **request}, **_ONCE)
@@ -189,14 +183,5 @@ def _listed(vm: Any) -> Listed:
     return Listed(vm.name, last_part(vm.zone), vm.status, dict(vm.labels))
 
 
-def _compute() -> Any:
-    """Importing it takes seconds, which the API server and most `collect` tasks need not spend."""
-    from google.cloud import compute_v1
-
-    return compute_v1
-
-
 def _json(message: Any) -> Json:
-    from google.protobuf import json_format
-
     return dict(json_format.MessageToDict(type(message).pb(message)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import attrs
@@ -18,50 +17,34 @@ _IN_PROJECT = r"(https://(www|compute)\.googleapis\.com/compute/v1/)?(projects/[
 _LIFETIMES = 30, 120 * 86400
 _DISKS = 10 * 10**9, 65536 << 30
 _MOST_LABELS = 60
-_FOR_NEW_VMS = (
-    "machine_type",
-    "disk",
-    "subnetwork",
-    "external_ip",
-    "service_account",
-    "instance_template",
-    "spot",
+_FOR_NEW_VMS = "machine_type disk subnetwork external_ip service_account instance_template spot"
+_image = checks.like(r"[a-zA-Z0-9][\w./:@-]*", 'an image such as "europe-docker.pkg.dev/acme/ml/train:7"')
+_machine_type = checks.like(_NAME, 'a name such as "n2-standard-8"')
+_account = checks.like(
+    r"[^@\s]+@\S+\.gserviceaccount\.com", 'an address such as "worker@acme.iam.gserviceaccount.com"'
 )
 
 
-def _like(pattern: str, wanted: str) -> checks.Check:
-    def check(name: str, value: Any) -> str:
-        return (
-            value
-            if isinstance(value, str) and re.fullmatch(pattern, value)
-            else checks.refuse(name, value, wanted)
-        )
-
-    return check
-
-
-def _each(check: checks.Check) -> checks.Check:
-    return lambda name, value: list(dict.fromkeys(check(name, item) for item in checks.texts(name, value)))
-
-
-def _labels(name: str, value: Any) -> dict[str, str]:
-    labels = checks.labels(name, value)
-    for key, text in labels.items():
-        if not re.fullmatch(r"(?!stagewise-)[a-z][a-z0-9_-]{0,62}", key) or not re.fullmatch(
-            "[a-z0-9_-]{0,63}", text
-        ):
-            checks.refuse(
-                name,
-                {key: text},
-                "up to 63 lower-case letters, digits, - and _, with a key that starts with a letter "
-                "and not with stagewise-",
-            )
-    return (
-        labels if len(labels) <= _MOST_LABELS else checks.refuse(name, len(labels), f"{_MOST_LABELS} at most")
+def _resource(kind: str, scope: str = "regions/[^/]+") -> checks.Check:
+    return checks.like(
+        f"({_IN_PROJECT}({scope})/{kind}/)?{_NAME}", f"a name, or projects/P/regions/R/{kind}/NAME"
     )
 
 
-_image = _like(r"[a-zA-Z0-9][\w./:@-]*", 'an image such as "europe-docker.pkg.dev/acme/ml/train:7"')
+def _each(pattern: str, wanted: str) -> checks.Check:
+    check = checks.like(pattern, wanted)
+    return lambda name, value: list(dict.fromkeys(check(name, item) for item in checks.texts(name, value)))
+
+
+def _labels(name: str, value: Any) -> object:
+    wanted = "up to 63 lower-case letters, digits, - and _, with a key that starts with a letter "
+    wanted += "and not with stagewise-"
+    labels = checks.labels_like("(?!stagewise-)[a-z][a-z0-9_-]{0,62}", "[a-z0-9_-]{0,63}", wanted)(
+        name, value
+    )
+    if len(labels) > _MOST_LABELS:
+        checks.refuse(name, len(labels), f"{_MOST_LABELS} at most")
+    return labels
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -73,41 +56,21 @@ class ComputeEngine(GoogleBackend):
 
     store: str = option(checks.store_url, example='"gs://acme-stagewise"')
     zones: str | list[str] = option(
-        _each(_like(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", 'zones such as "europe-west1-b"')),
+        _each(r"[a-z]+-[a-z]+\d+-[a-z0-9]+", 'zones such as "europe-west1-b"'),
         example='["europe-west1-b"]',
         hint="One a line.",
     )
     image: str | None = option(_image, label="Image", hint="The container image that calls run in.")
     python: str | None = option(checks.text)
-    machine_type: str | None = option(
-        _like(_NAME, 'a name such as "n2-standard-8"'),
-        label="Machine type",
-        hint="Default: chosen to fit the calls.",
-    )
+    machine_type: str | None = option(_machine_type, label="Machine type", hint="Default: one that fits.")
     disk: int | str | None = option(checks.size)
-    subnetwork: str | None = option(
-        _like(
-            rf"({_IN_PROJECT}regions/[^/]+/subnetworks/)?{_NAME}",
-            "a name, or projects/P/regions/R/subnetworks/NAME",
-        )
-    )
+    subnetwork: str | None = option(_resource("subnetworks"))
     external_ip: bool | None = option(checks.flag)
-    service_account: str | None = option(
-        _like(
-            r"[^@\s]+@\S+\.gserviceaccount\.com", 'an address such as "worker@acme.iam.gserviceaccount.com"'
-        ),
-        label="Service account",
-        hint="Of the pods, or of the VMs.",
-    )
-    instance_template: str | None = option(
-        _like(
-            rf"({_IN_PROJECT}(global|regions/[^/]+)/instanceTemplates/)?{_NAME}",
-            "a name, or projects/P/regions/R/instanceTemplates/NAME",
-        )
-    )
-    instances: str | list[str] | None = option(_each(_like(_NAME, 'names of VMs, such as ["gpu-box"]')))
+    service_account: str | None = option(_account, label="Service account", hint="Of the pods or VMs.")
+    instance_template: str | None = option(_resource("instanceTemplates", "global|regions/[^/]+"))
+    instances: str | list[str] | None = option(_each(_NAME, 'names of VMs, such as ["gpu-box"]'))
     labels: dict[str, str] | None = option(_labels)
-    cache_dir: str | None = option(_like("/[^:\0]+", "an absolute path on the VM, without a colon"))
+    cache_dir: str | None = option(checks.like("/[^:\0]+", "an absolute path on the VM, without a colon"))
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -122,7 +85,7 @@ class ComputeEngine(GoogleBackend):
         if self.disk and not _DISKS[0] <= int(self.disk) <= _DISKS[1]:
             raise ConfigError('ComputeEngine: give a disk from "10G" to "64Ti", as Google requires.')
         defaults = attrs.fields_dict(ComputeEngine)
-        unused = [name for name in _FOR_NEW_VMS if getattr(self, name) != defaults[name].default]
+        unused = [name for name in _FOR_NEW_VMS.split() if getattr(self, name) != defaults[name].default]
         if self.instances and unused:
             raise ConfigError(
                 f"ComputeEngine: instances= uses VMs as they are, so leave out {', '.join(unused)}."
@@ -152,9 +115,8 @@ class ComputeEngine(GoogleBackend):
                     f"{name}= chooses among known machines, and these VMs are made as needed, all alike. "
                     "Leave it out, or use ComputeEngine(instances=[...])."
                 )
-            if isinstance(choice, list) and (
-                unknown := [n for n in choice if n not in (self.instances or ())]
-            ):
+            named = choice if isinstance(choice, list) else []
+            if unknown := [vm for vm in named if vm not in (self.instances or ())]:
                 raise ConfigError(
                     f"{name}= names {', '.join(unknown)}, which is not in instances={self.instances}."
                 )

@@ -288,7 +288,7 @@ class CreatedVms(VmProvider):
             )
         )
         for vm in itertools.islice(unwanted, _DELETIONS_PER_ROUND):
-            self.client.delete_if_ready(vm.zone, vm.name)
+            self.client.delete(vm.zone, vm.name, if_ready=True)
 
     def _judge(self, order: _Order, vms: dict[str, Listed]) -> dict[str, Condition]:
         conditions = {}

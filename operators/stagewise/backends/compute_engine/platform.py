@@ -111,7 +111,7 @@ class ComputeEnginePlatform(Platform[ComputeEngine]):
 
 
 def _delete(client: Client, id: str, machine: Machine) -> None:
-    client.delete_if_ready(machine["zone"], machine["name"])
+    client.delete(machine["zone"], machine["name"], if_ready=True)
 
 
 def _hand_back(client: Client, id: str, machine: Machine) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from stagewise import checks
-from stagewise.backends.base import Backend
+from stagewise.backends.base import Backend, Json
 from stagewise.backends.google import GoogleBackend
 from stagewise.backends.kubernetes import template
 from stagewise.backends.options import option
@@ -27,12 +27,6 @@ def _node_folder(name: str, value: Any) -> str:
     return path
 
 
-def _endpoint(name: str, value: Any) -> str:
-    if value not in ("public", "private", "dns"):
-        checks.refuse(name, value, '"public", "private" or "dns"')
-    return str(value)
-
-
 @attrs.frozen(kw_only=True, slots=False)
 class Kubernetes(Backend):
     """Runs each task in a pod of its own, on any cluster."""
@@ -45,12 +39,7 @@ class Kubernetes(Backend):
     labels: dict[str, str] | None = option(template.labels)
     cache_dir: str | None = option(_node_folder)
     image: str | None = option(checks.text, label="Image")
-    kubernetes_conn_id: str = option(
-        checks.text,
-        _DEFAULT_CONNECTION,
-        label="Kubernetes connection",
-        hint=f"Default: {_DEFAULT_CONNECTION}.",
-    )
+    kubernetes_conn_id: str = option(checks.text, _DEFAULT_CONNECTION, label="Kubernetes connection")
     namespace: str | None = option(template.object_name, label="Namespace")
     service_account: str | None = option(template.object_name, label="Service account")
     pod_template: Any | None = option(template.pod_template)
@@ -66,25 +55,25 @@ class Kubernetes(Backend):
         """Equal for back ends whose pods share their caches."""
         return f"{self.kubernetes_conn_id} {self.cache_dir}"
 
-    def to_json(self) -> dict[str, Any]:
+    @property
+    def pod(self) -> Json:
+        return template.load(self.pod_template)
+
+    def to_json(self) -> Json:
         # With the template itself, since a triggerer may not have the DAG folder.
-        return {**super().to_json(), "pod_template": template.load(self.pod_template) or None}
+        return {**super().to_json(), "pod_template": self.pod or None}
 
     def store_address(self) -> StoreAddress:
         return StoreAddress(self.store)
 
     def image_for(self, job: Job) -> str | None:
-        return (
-            job.image or self.image or template.first_container(template.load(self.pod_template)).get("image")
-        )
+        return job.image or self.image or template.first_container(self.pod).get("image")
 
     def shared_folders(self, job: Job) -> list[str]:
-        return template.lasting_mounts(template.load(self.pod_template))
+        return template.lasting_mounts(self.pod)
 
     def exposed_variables(self) -> dict[str, str]:
-        variables = (
-            each for c in template.containers(template.load(self.pod_template)) for each in c.get("env", ())
-        )
+        variables = (each for container in template.containers(self.pod) for each in container.get("env", ()))
         return {str(each.get("name")): str(each["value"]) for each in variables if "value" in each}
 
     def check(self, job: Job) -> None:
@@ -101,7 +90,7 @@ class Kubernetes(Backend):
 
     @property
     def given_namespace(self) -> str | None:
-        return self.namespace or template.load(self.pod_template).get("metadata", {}).get("namespace")
+        return self.namespace or self.pod.get("metadata", {}).get("namespace")
 
 
 @attrs.frozen(kw_only=True, slots=False)
@@ -114,7 +103,7 @@ class GKE(GoogleBackend, Kubernetes):
     location: str = option(checks.text, example='"europe-west1"', hint="The cluster's region or zone.")
     cluster: str = option(template.object_name, example='"batch"')
     node_pool: str | None = option(template.object_name, label="Node pool", hint="Default: any.")
-    endpoint: str = option(_endpoint, "public")
+    endpoint: str = option(checks.like("public|private|dns", '"public", "private" or "dns"'), "public")
     kubernetes_conn_id: str = option(checks.text, _DEFAULT_CONNECTION)  # Without its field in the form.
 
     def __attrs_post_init__(self) -> None:

@@ -13,6 +13,7 @@ from stagewise.backends.kubernetes import template
 from stagewise.backends.kubernetes.cluster.api import PODS, RBAC_FIX, Access, Api, ClusterError
 from stagewise.backends.kubernetes.cluster.facts import Cluster
 from stagewise.backends.kubernetes.config import GKE, Kubernetes
+from stagewise.backends.kubernetes.driver import PodDriver
 from stagewise.backends.kubernetes.pod import manifest
 from stagewise.backends.kubernetes.status.exits import unreported_ending
 from stagewise.engine.driver import Driver, Launch, Site
@@ -34,16 +35,13 @@ class KubernetesPlatform(Platform[Kubernetes]):
         return connect(self.backend.kubernetes_conn_id, self.backend.given_namespace)
 
     def environment(self, job: Job, dag_folders: Sequence[str], command: Sequence[str] | None) -> Environment:
-        pod, image = template.load(self.backend.pod_template), self.backend.image_for(job)
+        pod, image = self.backend.pod, self.backend.image_for(job)
         ours = template.first_container(pod)
         others = [container for container in template.containers(pod) if container is not ours]
         shaping = [ours.get(name) for name in ("env", "envFrom", "volumeMounts", "workingDir")]
-        contents = digest(
-            json.dumps([shaping, others, pod.get("spec", {}).get("volumes")], sort_keys=True), 32
-        )
-        return Environment(
-            image, self.backend.python, contents, movable([image, *(each.get("image") for each in others)])
-        )
+        contents = json.dumps([shaping, others, pod.get("spec", {}).get("volumes")], sort_keys=True)
+        unknown = movable([image, *(each.get("image") for each in others)])
+        return Environment(image, self.backend.python, digest(contents, 32), unknown=unknown)
 
     def check_cluster(self, job: Job, cluster: Cluster) -> None:
         """Refuse a stage that this cluster's node pools could never run."""
@@ -53,9 +51,7 @@ class KubernetesPlatform(Platform[Kubernetes]):
         api = Api(self.connect)
         plan = Plan("preflight", "preflight", "preflight", "preflight", 0, "", 1, 1)
         attempt = AttemptRef(PlanFolder(f"preflight-{uuid.uuid4().hex[:16]}"), 0, 1)
-        launch = Launch(
-            attempt, plan, job, job.memory[0] if job.memory else None, 0, 0, started=False, stopping=False
-        )
+        launch = Launch(attempt, plan, job, min(job.memory, default=None), 0, 0, False, False)
         try:
             self.check_cluster(job, api.cluster)
             _check_rights(api, {**RIGHTS, "secrets": ("create",)} if job.vault else RIGHTS)
@@ -67,8 +63,6 @@ class KubernetesPlatform(Platform[Kubernetes]):
             _log.warning("The cluster cannot take a pod just now, so the stage's tasks will wait: %s", error)
 
     def driver(self, site: Site, job: Job) -> Driver:
-        from stagewise.backends.kubernetes.driver import PodDriver
-
         return PodDriver(self.backend, site, Api(self.connect))
 
     def release(self, store: Store, installation: str, folder: PlanFolder, job: Job, *, needed: bool) -> None:

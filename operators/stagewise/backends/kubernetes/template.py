@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,31 +12,18 @@ from stagewise.backends.base import Json
 from stagewise_worker.common.errors import ConfigError
 
 PREFIX = "stagewise/"
-LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
-_LABEL_KEY = re.compile(r"([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?" + LABEL_VALUE.pattern)
-_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+LABEL_VALUE = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_NAME = "[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 _PODS_OWN = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI"}
 _LISTS = ("containers", "initContainers", "volumes", "tolerations", "env", "volumeMounts")
 _DICTS = ("labels", "annotations", "nodeSelector", "affinity", "securityContext", "resources")
 
-
-def object_name(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not _NAME.fullmatch(value):
-        checks.refuse(name, value, "a Kubernetes name, of lower-case letters, digits and dashes")
-    return value
-
-
-def labels(name: str, value: Any) -> dict[str, str]:
-    checked = checks.labels(name, value)
-    for key, text in checked.items():
-        if (
-            not _LABEL_KEY.fullmatch(key)
-            or key.startswith(PREFIX)
-            or (text and not LABEL_VALUE.fullmatch(text))
-        ):
-            wanted = f"Kubernetes labels, of up to 63 letters, digits and -_. each, and not under {PREFIX}"
-            checks.refuse(name, {key: text}, wanted)
-    return checked
+object_name = checks.like(_NAME, "a Kubernetes name, of lower-case letters, digits and dashes")
+labels = checks.labels_like(
+    f"(?!{PREFIX})({_NAME}/)?{LABEL_VALUE}",
+    f"({LABEL_VALUE})?",
+    f"Kubernetes labels, of up to 63 letters, digits and -_. each, and not under {PREFIX}",
+)
 
 
 def pod_template(name: str, value: Any) -> Json | str:

@@ -22,7 +22,7 @@ class Local(Backend):
     platform_class = "stagewise.backends.local.platform:LocalPlatform"
     takes_secrets = private_store = True
 
-    machines: int = option(checks.whole(1), 1, label="Machines", hint="Default: 1.")
+    machines: int = option(checks.whole(1), 1, label="Machines")
     cpus: float | None = option(checks.cpus, label="CPUs a machine", hint="Default: the host's.")
     gpus: int = option(checks.whole(0), 0)
     python: str | None = option(checks.text)

@@ -42,7 +42,7 @@ def test_another_packages_back_end_is_in_airflows_form(site_packages):
     env = {**os.environ, "PYTHONPATH": str(site_packages)}
     form = json.loads(subprocess.check_output([sys.executable, "-c", ASK_AIRFLOW], env=env).splitlines()[-1])
     assert form["backend"]["schema"]["enum"] == ["local", "children", "compute_engine", "gke", "kubernetes"]
-    assert form["niceness"]["description"] == "For children. Default: 0."
+    assert form["niceness"]["description"] == "For children. Default: 5."
     assert form["niceness"]["schema"] == {"type": ["integer", "null"], "title": "Niceness"}
 
 

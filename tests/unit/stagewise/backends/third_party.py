@@ -20,7 +20,7 @@ class Children(Backend):
     kind = "children"
     platform_class = f"{__name__}:ChildrenPlatform"
 
-    niceness: int = option(checks.whole(0), 0, label="Niceness", hint="Default: 0.")
+    niceness: int = option(checks.whole(0), 5, label="Niceness")
 
 
 class ChildrenPlatform(Platform[Children]):

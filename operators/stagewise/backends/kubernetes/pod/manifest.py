@@ -45,11 +45,11 @@ def pod_name(plan: Plan, attempt: AttemptRef) -> str:
 
 
 def label_value(text: str) -> str:
-    return text if template.LABEL_VALUE.fullmatch(text) else slug(text, 63)
+    return text if re.fullmatch(template.LABEL_VALUE, text) else slug(text, 63)
 
 
 def build_pod(backend: Kubernetes, cluster: Cluster, launch: Launch) -> Json:
-    given = copy.deepcopy(template.load(backend.pod_template))
+    given = copy.deepcopy(backend.pod)
     spec = given.get("spec", {})
     ours, *sidecars = spec.get("containers") or [{}]
     ours.setdefault("name", "stagewise")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 
 from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.pod.manifest import CONTAINER
@@ -31,19 +31,11 @@ _RETRYABLE = re.compile(
 )
 
 
-class Suspicion(Enum):
-    REFUSED = auto()
-    NO_SCHEDULER = auto()
-    NO_CLAIM = auto()
-    NO_VOLUME = auto()
-    NO_SUCH_NODE = auto()
-    TOO_LARGE = auto()
-    ONLY_SPOT = auto()
-    UNTOUCHED = auto()
-    CANNOT_START = auto()
-    EXITED = auto()
-    DEAD_NODE = auto()
-    STUCK = auto()
+Suspicion = Enum(
+    "Suspicion",
+    "REFUSED NO_SCHEDULER NO_CLAIM NO_VOLUME NO_SUCH_NODE TOO_LARGE ONLY_SPOT UNTOUCHED CANNOT_START EXITED "
+    "DEAD_NODE STUCK",
+)
 
 
 @dataclass(frozen=True)
@@ -95,10 +87,8 @@ def ending(pod: Json) -> Finding | None:
 def unreported_ending(pod: Json, node_is_dead: bool) -> Finding | None:
     """For a pod whose end may never be reported. Any other None."""
     # A kubelet changes these two together. The control plane changes one, when the node falls silent.
-    unready = [condition(pod, kind).get("status") for kind in ("Ready", "ContainersReady")] == [
-        "False",
-        "True",
-    ]
+    ready, containers_ready = (condition(pod, kind).get("status") for kind in ("Ready", "ContainersReady"))
+    unready = (ready, containers_ready) == ("False", "True")
     if node_is_dead or (unready and not pod["spec"].get("readinessGates")):
         return Finding(RUNNING, Suspicion.DEAD_NODE, _DEAD_NODE_SECONDS, lost("its node stopped answering"))
     if "deletionTimestamp" in pod["metadata"]:

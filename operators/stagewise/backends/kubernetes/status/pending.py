@@ -30,6 +30,7 @@ _MISSING = re.compile(
 )
 # The kubelet's own limit, which many pods that start on one node together reach, and a registry's.
 _THROTTLED = re.compile(r"pull QPS exceeded|toomanyrequests|429 Too Many Requests|: 50[0234] [A-Z]")
+_CANNOT_START = "CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff"
 _PULLS = 3
 _SILENT_SECONDS = 120
 _AUTOSCALER_SECONDS = 30
@@ -170,12 +171,7 @@ def _container_trouble(container: Json, events: list[Event]) -> Finding | None:
     reason, message = state.get("reason", ""), shorten(state.get("message", ""), 800).rstrip(". ")
     if reason in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
         return _pull_trouble(container["image"], reason, message, events)
-    if reason in (
-        "CreateContainerConfigError",
-        "CreateContainerError",
-        "RunContainerError",
-        "CrashLoopBackOff",
-    ):
+    if reason in _CANNOT_START:
         fix = "Create what is missing in the pod's namespace, or mend the stage's Secret or pod_template."
         verdict = fatal(f"The container {container['name']} cannot start: {message}. {fix}")
         waiting = Sighting("starting", f"the container {container['name']} ({message})")
