@@ -114,7 +114,7 @@ class Stage(Generic[P, R]):
         if twice := [name for name in names if name in self._shared]:
             raise ConfigError(f"{self._target.parameters.owner} is given {twice[0]!r} twice. Give it once.")
 
-    def _add(self, columns: dict[str, Any] | None = None, dicts: Any = None) -> StageOutput:
+    def _add(self, columns: dict[str, object] | None = None, dicts: Any = None) -> StageOutput:
         return add_stage(Declaration(self._target, self._options, self._shared, columns, dicts))
 
 

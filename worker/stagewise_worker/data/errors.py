@@ -23,4 +23,4 @@ class CacheBusy(StagewiseError):
 
 
 class Cancelled(StagewiseError):
-    """The caller asked to stop. What was fetched so far is kept."""
+    """Ends the threads of a transfer that has stopped. What was fetched so far is kept."""

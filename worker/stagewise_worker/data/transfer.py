@@ -35,7 +35,6 @@ _LARGEST_RANGE = 32 << 20
 _TRIES = 3
 
 Item = TypeVar("Item")
-IsCancelled = Callable[[], bool]
 Progress = Callable[[int, int], None]
 
 
@@ -227,7 +226,6 @@ def download(
     folder: Path,
     open_store: OpenStore,
     *,
-    cancelled: IsCancelled = lambda: False,
     progress: Progress = lambda done, total: None,
     place: Callable[[Path, Path], object] = os.replace,
 ) -> list[Path]:
@@ -248,7 +246,6 @@ def download(
         place(draft, folder / file.key)
 
     def tick() -> None:
-        stop_if(cancelled, listing.url)
         progress(min(transfer.fetched, listing.size), listing.size)
 
     with full_disk_explained(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".fetch-") as drafts:
@@ -268,11 +265,6 @@ def _rights_at(url: str) -> int:
         if not mode & 0o001:
             rights &= 0o660 if mode & 0o010 else 0o600
     return rights
-
-
-def stop_if(cancelled: IsCancelled, what: str) -> None:
-    if cancelled():
-        raise Cancelled(f"The fetch of {what} was cancelled.")
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from stagewise_worker.common.backoff import Backoff, retrying
@@ -17,17 +17,7 @@ from stagewise_worker.google.transport import Reply
 
 CHUNK = 16 << 20
 """Bytes of an upload that one request carries: a multiple of 256 KiB."""
-
-
-@dataclass(frozen=True)
-class Download:
-    """The answer to one request for bytes."""
-
-    body: Reply
-    length: int | None
-    generation: str
-    md5: str | None
-    """Of the whole object, in base64. Composite objects have none."""
+GENERATION = "x-goog-generation"
 
 
 def new_md5(data: bytes = b"") -> hashlib._Hash:
@@ -38,8 +28,10 @@ def in_base64(digest: hashlib._Hash) -> str:
     return base64.b64encode(digest.digest()).decode()
 
 
-def check_md5(digest: hashlib._Hash, expected: str | None) -> None:
-    if expected not in (None, in_base64(digest)):
+def check_md5(digest: hashlib._Hash, reply: Reply) -> None:
+    """A reply names the MD5 of its whole object, unless that is composite."""
+    expected = re.search(r"md5=([^,\s]+)", ",".join(reply.headers.get_all("x-goog-hash", [])))
+    if expected and expected[1] != in_base64(digest):
         raise ApiError("The bytes that arrived do not match the object's MD5.")
 
 
@@ -51,7 +43,7 @@ class ObjectReader(io.RawIOBase):
 
     def __init__(
         self,
-        fetch: Callable[[int, int | None, str | None], Download],
+        fetch: Callable[[int, int | None, str | None], Reply],
         span: tuple[int, int | None],
         generation: str | None,
         patience: float,
@@ -62,11 +54,11 @@ class ObjectReader(io.RawIOBase):
         self._generation = generation
         self._patience = patience
         self._explained = explained
-        self._download: Download | None = None
-        self._download_end: int | None = None
+        self._reply: Reply | None = None
+        self._reply_end: int | None = None
         self._finished = False
         self._digest = new_md5() if span == (0, None) else None
-        self._md5: str | None = None
+        self._first: Reply | None = None
         with explained():
             retrying(self._connect, patience)
 
@@ -82,8 +74,8 @@ class ObjectReader(io.RawIOBase):
             while not count and not self._finished and len(buffer):
                 count = retrying(lambda: self._read_once(buffer), self._patience)
             # Checked before the last bytes are handed over, since a caller may not read on to the end.
-            if self._finished and self._digest:
-                check_md5(self._digest, self._md5)
+            if self._finished and self._digest and self._first:
+                check_md5(self._digest, self._first)
         return count
 
     def readall(self) -> bytes:
@@ -94,52 +86,53 @@ class ObjectReader(io.RawIOBase):
         super().close()
 
     def _read_once(self, buffer: Any) -> int:
-        download = self._download or self._connect()
-        if download is None:
+        reply = self._reply or self._connect()
+        if reply is None:
             return 0
         try:
-            count = download.body.readinto(buffer)
+            count = reply.readinto(buffer)
         except ApiError:
             self._disconnect()
             raise
         self._position += count
         if self._digest:
             self._digest.update(memoryview(buffer)[:count])
-        if not count or self._position == self._download_end:
+        if not count or self._position == self._reply_end:
             self._finished = True
             self._disconnect()
         return count
 
-    def _connect(self) -> Download | None:
+    def _connect(self) -> Reply | None:
         try:
-            download = self._fetch(self._position, self._stop, self._generation)
+            reply = self._fetch(self._position, self._stop, self._generation)
         except ApiError as error:
             if error.status != 416:
                 raise
             self._finished = True  # The range starts at or past the end.
             return None
-        self._download, self._generation = download, download.generation
-        self._download_end = None if download.length is None else self._position + download.length
-        self._md5 = self._md5 or download.md5
-        return download
+        self._reply, self._generation = reply, reply.headers[GENERATION]
+        length = reply.headers["Content-Length"]
+        self._reply_end = None if length is None else self._position + int(length)
+        self._first = self._first or reply
+        return reply
 
     def _disconnect(self) -> None:
-        if self._download:
-            self._download.body.close()
-            self._download = None
+        if self._reply:
+            self._reply.close()
+            self._reply = None
 
 
 def upload_in_chunks(
-    send: Callable[[str, bytes], Reply], source: BinaryIO, size: int, patience: float
+    send: Callable[[bytes, dict[str, str]], Reply], source: BinaryIO, size: int, patience: float
 ) -> str:
-    """Fill a resumable upload through `send(content_range, chunk)`, and give the object's generation."""
+    """Fill a resumable upload through `send(chunk, headers)`, and give the object's generation."""
     backoff = Backoff(patience)
     stored, unsure = 0, False
     while True:
         chunk = b"" if unsure else _read_chunk(source, stored, size)
         span = f"{stored}-{stored + len(chunk) - 1}" if chunk else "*"
         try:
-            reply = send(f"bytes {span}/{size}", chunk)
+            reply = send(chunk, {"Content-Range": f"bytes {span}/{size}"})
             if reply.status != 308:
                 return str(reply.json()["generation"])
             reply.read()

@@ -17,17 +17,10 @@ from urllib.parse import quote, urlsplit
 
 from stagewise_worker.common.backoff import PATIENCE, retrying
 from stagewise_worker.common.errors import ConfigError, NotFound, StoreError, StoreUnavailable
+from stagewise_worker.google import transfers
 from stagewise_worker.google.api import Api
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.google.tokens import Login
-from stagewise_worker.google.transfers import (
-    Download,
-    ObjectReader,
-    check_md5,
-    in_base64,
-    new_md5,
-    upload_in_chunks,
-)
 from stagewise_worker.google.transport import TIMEOUT, Json, Reply
 from stagewise_worker.stores.base import Entry, OpenStore, Store, to_json
 
@@ -74,9 +67,8 @@ class GcsStore(Store):
                 "bucket's name has 3 or more lowercase letters, digits, dots, dashes and underscores."
             )
         self.bucket, folder = match[1], (match[2] or "").rstrip("/")
-        super().__init__(
-            f"gs://{self.bucket}/{folder}".rstrip("/"), open_other or partial(GcsStore, login=login)
-        )
+        url = f"gs://{self.bucket}/{folder}".rstrip("/")
+        super().__init__(url, open_other or partial(GcsStore, login=login))
         self.login = login
         self._root = f"{folder}/" if folder else ""
         self._objects = f"/storage/v1/b/{self.bucket}/o"
@@ -97,7 +89,8 @@ class GcsStore(Store):
         fetch = partial(self._download, self._existing_name(key))
         span = (start, None if length is None else start + length)
         explained = partial(self._explained, "read", key)
-        return io.BufferedReader(ObjectReader(fetch, span, generation, self._patience, explained), 1 << 16)
+        reader = transfers.ObjectReader(fetch, span, generation, self._patience, explained)
+        return io.BufferedReader(reader, 1 << 16)
 
     def read(self, key: str) -> tuple[bytes, str]:
         name = self._existing_name(key)
@@ -143,18 +136,15 @@ class GcsStore(Store):
             return None
 
     def _get_json(self, action: str, key: str, path: str, query: Mapping[str, object]) -> Json:
-        with self._explained(action, key):
-            return dict(
-                self._api.call("GET", path, {**query, "prettyPrint": "false"}, patience=self._patience)
-            )
+        query = {**query, "prettyPrint": "false"}
+        return dict(self._request(action, key, lambda: self._api.send("GET", path, query).json()))
 
     def _read_once(self, name: str) -> tuple[bytes, str]:
-        download = self._download(name, 0, None, None)
-        data = download.body.read()
-        check_md5(new_md5(data), download.md5)
-        return data, download.generation
+        reply = self._download(name, 0, None, None)
+        transfers.check_md5(transfers.new_md5(data := reply.read()), reply)
+        return data, reply.headers[transfers.GENERATION]
 
-    def _download(self, name: str, start: int, stop: int | None, generation: str | None) -> Download:
+    def _download(self, name: str, start: int, stop: int | None, generation: str | None) -> Reply:
         # Unless gzip is accepted, an encoded object is decompressed and the range is ignored.
         headers = {"Accept-Encoding": "gzip"}
         if start or stop is not None:
@@ -165,13 +155,7 @@ class GcsStore(Store):
         if "Range" in headers and reply.status != 206 and not _covers(start, stop, length):
             reply.close()
             raise ApiError("The whole object came in place of the range that was asked for.")
-        md5 = re.search(r"md5=([^,\s]+)", ",".join(reply.headers.get_all("x-goog-hash", [])))
-        return Download(
-            body=reply,
-            length=None if length is None else int(length),
-            generation=reply.headers["x-goog-generation"],
-            md5=md5[1] if md5 else None,
-        )
+        return reply
 
     def _write(self, key: str, data: bytes | Path, if_generation: str | None) -> str | None:
         """The new generation, or None if the condition does not hold."""
@@ -194,8 +178,7 @@ class GcsStore(Store):
             if upload.size <= _ONE_REQUEST:
                 source.seek(0)
                 return self._upload_whole(upload, source.read(upload.size))
-            send = partial(self._send_chunk, self._start_upload(upload))
-            return upload_in_chunks(send, source, upload.size, self._patience)
+            return self._upload_resumably(upload, source)
         except ApiError as error:
             if error.status == 412 and upload.if_generation is not None and _is_conflict(error):
                 return None
@@ -219,18 +202,13 @@ class GcsStore(Store):
         headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
         return str(self._post(upload, "multipart", b"".join(parts), headers).json()["generation"])
 
-    def _start_upload(self, upload: _Upload) -> str:
-        """Gives the URL of a resumable upload, which is a credential."""
+    def _upload_resumably(self, upload: _Upload, source: BinaryIO) -> str:
         headers = {"Content-Type": "application/json", "X-Upload-Content-Length": str(upload.size)}
         reply = self._post(upload, "resumable", upload.resource(), headers)
         reply.read()
-        return reply.headers["Location"]
-
-    def _send_chunk(self, url: str, content_range: str, chunk: bytes) -> Reply:
-        parts = urlsplit(url)
-        return self._api.send(
-            "PUT", f"{parts.path}?{parts.query}", body=chunk, headers={"Content-Range": content_range}
-        )
+        session = urlsplit(reply.headers["Location"])  # It is a credential.
+        send = partial(self._api.send, "PUT", f"{session.path}?{session.query}", None)
+        return transfers.upload_in_chunks(send, source, upload.size, self._patience)
 
     def _post(self, upload: _Upload, kind: str, body: bytes, headers: dict[str, str]) -> Reply:
         query = {"uploadType": kind, "ifGenerationMatch": upload.if_generation, "fields": "generation"}
@@ -305,7 +283,7 @@ def _is_conflict(error: ApiError) -> bool:
 
 
 def _measure(source: BinaryIO) -> tuple[int, str]:
-    digest = new_md5()
+    digest = transfers.new_md5()
     while block := source.read(1 << 20):
         digest.update(block)
-    return source.tell(), in_base64(digest)
+    return source.tell(), transfers.in_base64(digest)

@@ -133,8 +133,14 @@ def test_gzip_encoded_objects_are_unzipped_within_the_cap(cloud, fetch):
 def test_a_fetch_can_be_cancelled_half_way(cloud, fetch):
     cloud.storage.put("bucket", "data", DATA)
     cloud.bytes_per_second, told = 1 << 20, [0]
+
+    def stop_once_begun(done, total):
+        told.append(done)
+        if done:
+            raise Cancelled
+
     with pytest.raises(Cancelled):
-        fetch(progress=lambda done, total: told.append(done), cancelled=lambda: told[-1] > 0)
+        fetch(progress=stop_once_begun)
     assert 0 < told[-1] < len(DATA)
     cloud.bytes_per_second = None
     assert fetch().path.read_bytes() == DATA

@@ -204,7 +204,10 @@ def test_a_disk_that_fills_in_mid_fetch_is_named_and_leaves_no_usable_copy(
 
 
 def test_a_cancelled_fetch_can_be_finished(cache, listing):
-    with pytest.raises(Cancelled), lease(cache, listing, cancelled=lambda: True):
+    def stop(done, total):
+        raise Cancelled
+
+    with pytest.raises(Cancelled), lease(cache, listing, progress=stop):
         pass
     assert cache.held() == []
     assert contents(use(cache, listing).path) == FILES

@@ -17,7 +17,7 @@ from stagewise_worker.data.cache.copies import Copy
 from stagewise_worker.data.cache.filling import Filling
 from stagewise_worker.data.cache.room import Room
 from stagewise_worker.data.listing import Listing
-from stagewise_worker.data.transfer import STREAMS, IsCancelled, Progress, full_disk_explained, stop_if
+from stagewise_worker.data.transfer import STREAMS, Progress, full_disk_explained
 from stagewise_worker.data.versions import check_names, version_id
 from stagewise_worker.stores.base import OpenStore
 
@@ -59,30 +59,25 @@ class Cache:
         load_listing: Callable[[], Listing],
         open_store: OpenStore,
         *,
-        cancelled: IsCancelled = lambda: False,
         progress: Progress = lambda done, total: None,
     ) -> Iterator[Lease]:
         """A complete, unchanged copy of a version, safe from eviction until the block ends.
 
-        Take one for each call, since that is when changes are looked for. The callbacks run in this thread,
-        a few times a second while this lease or another is fetching; `progress` counts bytes.
+        Take one for each call, since that is when changes are looked for. `progress` counts bytes. It runs in this
+        thread, a few times a second while this lease or another is fetching, and may raise to stop.
         """
         if not re.fullmatch(r"[0-9a-f]{1,64}", version):
             raise StoreError(f"{version!r} is not the id of a dataset's version.")
         copy = Copy(self._copies / version)
 
-        def tell(done: int, total: int) -> None:
-            stop_if(cancelled, f"dataset {version}")
-            progress(done, total)
-
         with ExitStack() as locks:
             with full_disk_explained(self.folder):
                 fill = self._enter(copy, locks)
-                fetched, repaired, contents = 0, False, _await_turn(copy, fill, tell)
+                fetched, repaired, contents = 0, False, _await_turn(copy, fill, progress)
                 if not (hit := contents is not None):
                     try:
                         repaired = copy.seal.exists()
-                        fetched = self._fill(copy, load_listing(), open_store, tell)
+                        fetched = self._fill(copy, load_listing(), open_store, progress)
                         contents = copy.intact()
                     finally:
                         fill.release()
@@ -114,24 +109,24 @@ class Cache:
         locks.callback(copy.mark_used)
         return fill
 
-    def _fill(self, copy: Copy, listing: Listing, open_store: OpenStore, tell: Progress) -> int:
+    def _fill(self, copy: Copy, listing: Listing, open_store: OpenStore, progress: Progress) -> int:
         if version_id(listing) != copy.folder.name:
             raise StoreError(f"The stored listing of {listing.url} is not version {copy.folder.name}.")
         check_names(listing)
 
         def publish(done: int, total: int) -> None:
             write_whole(copy.folder / "progress", f"{done} {total}".encode())
-            tell(done, total)
+            progress(done, total)
 
         return Filling(copy, listing, self._room, open_store, self._streams).run(publish)
 
 
-def _await_turn(copy: Copy, fill: Lock, tell: Progress) -> bytes | None:
+def _await_turn(copy: Copy, fill: Lock, progress: Progress) -> bytes | None:
     """None with `fill` taken if the copy needs work, or its `contents` once it is good."""
     if contents := copy.intact():
         return contents
     while not fill.take(wait=False):
-        tell(*_progress_of(copy))
+        progress(*_progress_of(copy))
         time.sleep(_POLL)
         # Waiters check side by side, rather than one after another under the lock.
         if contents := copy.intact():
