@@ -84,15 +84,6 @@ class LocalAirflow:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """Stop everything for a while, so that another Airflow can run."""
-        self.__exit__()
-        try:
-            yield
-        finally:
-            self.__enter__()
-
     def start(self, *components: str) -> None:
         """Start those not running, and wait until they work. `triggerer-2` names a second triggerer."""
         missing = [component for component in components if component not in self.running()]

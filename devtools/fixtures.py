@@ -1,7 +1,9 @@
 """The logic of the pytest fixtures for a live Airflow, for any folder's `conftest.py`."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +21,10 @@ PROMPT_SUPERVISORS = {"AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "1"}
 
 @contextmanager
 def shared_airflow(
-    request: pytest.FixtureRequest, env: Mapping[str, str] | None = None, database: str | None = None
+    request: pytest.FixtureRequest,
+    env: Mapping[str, str] | None = None,
+    database: str | None = None,
+    python: Path | str = sys.executable,
 ) -> Iterator[LocalAirflow]:
     """An Airflow in a temporary folder, with the users `admin` and `viewer`."""
     home = request.getfixturevalue("tmp_path_factory").mktemp("airflow")
@@ -29,7 +34,7 @@ def shared_airflow(
         "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
         **(env or {}),
     }
-    airflow = LocalAirflow(home, home / "dags", env, database=database, users={"viewer": "viewer"})
+    airflow = LocalAirflow(home, home / "dags", env, python, database, users={"viewer": "viewer"})
     capture = request.config.pluginmanager.get_plugin("capturemanager")
     with ExitStack() as stack:
         # So that a wait for another Airflow shows on the terminal.

@@ -41,7 +41,7 @@ def require_free(port: int) -> None:
 def airflow_turn() -> Iterator[IO[bytes]]:
     """Wait until no other Airflow of ours runs on this machine, and keep it so."""
     if not _held_by_this_process.acquire(blocking=False):
-        raise RuntimeError("This process already runs an Airflow. Start the other inside its `suspended()`.")
+        raise RuntimeError("This process already runs an Airflow. Stop it before starting another.")
     try:
         path = Path(tempfile.gettempdir(), "stagewise-airflow.lock")
         if not path.exists():

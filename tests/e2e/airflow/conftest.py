@@ -9,6 +9,11 @@ from devtools.postgres import local_postgres
 from tests.e2e.airflow.steering import Steered
 
 
+def pytest_collection_modifyitems(items):
+    # One Airflow runs at a time, and the shared one stays up to the end.
+    items.sort(key=lambda test: "old_airflow" not in test.fixturenames)
+
+
 @pytest.fixture(scope="session")
 def airflow(request):
     wants_postgres = any(test.get_closest_marker("production") for test in request.session.items)

@@ -7,7 +7,7 @@ import pytest
 
 from stagewise import Results
 
-pytestmark = [pytest.mark.production, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.production, pytest.mark.timeout(600)]
 SOURCE = Path(__file__).with_name("dags").joinpath("parity.py").read_text()
 NAMES = re.findall(r"@case\n *(?:async )?def (\w+)", SOURCE)
 
@@ -16,7 +16,7 @@ NAMES = re.findall(r"@case\n *(?:async )?def (\w+)", SOURCE)
 def run(airflow, deploy):
     deploy("parity.py", "parity_helper.py", "parity_late.py", "parity_rates.txt")
     run = airflow.api.trigger("parity")
-    run.wait(expect=None, timeout=800)
+    run.wait(expect=None, timeout=500)
     return run
 
 

@@ -1,0 +1,69 @@
+"""The DAG file on both sides of the upgrade."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagewise import Failure, current
+
+DIVISOR = 0
+
+
+@dataclass
+class Score:
+    x: int
+    notes: str
+
+
+def score(x):
+    # One value is inline, and one is in a pack.
+    return Score(10 // x, "n" * 1000 * (x == 2))
+
+
+def double(score):
+    return Score(2 * score.x, type(score).__name__)
+
+
+def parts(scores):
+    yield sum(isinstance(each, Failure) for each in scores)
+    yield from scores.ok
+
+
+def first_failure(scores):
+    return scores.failures[0]
+
+
+def keep(text):
+    (path := current().scratch / "note.txt").write_text(text)
+    return current().keep(path)
+
+
+def read(file):
+    return file.read_text().upper()
+
+
+def divide(x):
+    return x / DIVISOR if x else "zero"
+
+
+def work(x, folder):
+    """Call 3 checkpoints and waits for the gate. The module of `current` tells which worker ran a call."""
+    call = current()
+
+    def note(name, text):
+        with Path(folder, name).open("a") as file:
+            file.write(f"{text}\n")
+
+    note("diary", f"began {x}")
+    restored = call.restore()
+    if x == 3 and restored is None:
+        call.checkpoint(Score(x, "half"))
+        note("held", os.getpid())
+        deadline = time.monotonic() + 240
+        while not Path(folder, "gate").exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    note("workers", f"{x} {current.__module__}")
+    note("diary", f"ended {x}")
+    return Score(x * x, restored.notes if isinstance(restored, Score) else "")
