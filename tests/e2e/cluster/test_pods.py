@@ -45,8 +45,9 @@ def a_template_reaches_a_locked_down_pod_that_ends_without_airflow(lab, new_rig)
             pool.map(abs, [-1])
         if shutil.disk_usage("/dev/shm").total <= 64 << 20:
             raise OSError("/dev/shm is too small")
-        files = [Path(path).read_text() for path in ("/keys/token", "/talk/note")]
-        return os.getuid(), os.environ["PLAIN"], token, managed, password[::-1], *files
+        # Backwards, since a result may not hold a secret.
+        secrets = [text[::-1] for text in (token, managed, password, Path("/keys/token").read_text())]
+        return os.getuid(), os.environ["PLAIN"], Path("/talk/note").read_text(), secrets
 
     rig = new_rig(lab.gke(template=template, labels={"team": "vision"}))
     shared = {"token": Secret("keys", key="token"), "managed": Secret("managed"), "password": "made-up-42"}
@@ -69,15 +70,8 @@ def a_template_reaches_a_locked_down_pod_that_ends_without_airflow(lab, new_rig)
     secret = f"{SECRETS}/{vault['secretName']}"
     assert lab.api.find("GET", secret)
     seen = stage.start().wait().collect()
-    assert seen == (
-        1234,
-        "from the template",
-        "from a volume",
-        "from Secret Manager",
-        "24-pu-edam",
-        "from a volume",
-        "hello\n",
-    )
+    secrets = ["from a volume", "from Secret Manager", "made-up-42", "from a volume"]
+    assert seen == (1234, "from the template", "hello\n", [text[::-1] for text in secrets])
     wait_for(lambda: not lab.api.find("GET", secret), "the Secret to go with its pod", interval=0.5)
 
 
