@@ -11,6 +11,7 @@ import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from devtools.airflow import LocalAirflow
@@ -41,7 +42,9 @@ def parse():
     parser.add_argument(
         "--short", action="store_true", help="7 tasks a stage rather than 40, and fewer faults"
     )
-    parser.add_argument("--sabotage", action="store_true", help="break guarantees, so that the check fails")
+    parser.add_argument(
+        "--sabotage", action="store_true", help="break two guarantees, and pass only if both are reported"
+    )
     options = parser.parse_args()
     options.on = options.on or ["local", "vms", *["pods"] * has_cluster()]
     if "pods" in options.on and not has_cluster():
@@ -49,15 +52,15 @@ def parse():
     return options
 
 
-def outcome(trial):
+def outcome(trial, *, sabotaged):
     try:
-        return trial.see_through()
+        return trial.see_sabotage() if sabotaged else trial.see_through()
     except Exception:
         return [traceback.format_exc()]
 
 
 def play(options, home):
-    """The broken guarantees, by trial."""
+    """What is amiss, by trial."""
     with ExitStack() as stack:
         project = stack.enter_context(Project())
         env = {**ENV, **project.cloud.airflow_env()}
@@ -85,9 +88,10 @@ def play(options, home):
             sites = {seed: make[kind](f"{kind}-{seed}") for kind, seed in dealt}
             trials = [Trial(airflow, site, seed, short=options.short) for seed, site in sites.items()]
             with ThreadPoolExecutor(len(trials)) as pool:
-                for site, broken in zip(sites.values(), pool.map(outcome, trials), strict=True):
+                outcomes = pool.map(partial(outcome, sabotaged=options.sabotage), trials)
+                for site, broken in zip(sites.values(), outcomes, strict=True):
                     found[site.name] = broken
-                    print(f"{site.name}: {len(broken)} violations", *broken[:10], sep="\n  ", flush=True)
+                    print(f"{site.name}: {len(broken)} problems", *broken[:10], sep="\n  ", flush=True)
             for site in sites.values():
                 site.close()
         return found
@@ -95,10 +99,11 @@ def play(options, home):
 
 def main():
     options, home = parse(), Path(tempfile.mkdtemp(prefix="chaos-"))
-    print(f"Airflow's home is {home}. It is kept if a guarantee is broken.", flush=True)
+    print(f"Airflow's home is {home}. It is kept if the check fails.", flush=True)
     found = play(options, home)
     failed = [name for name, broken in found.items() if broken]
-    print(f"{len(found) - len(failed)} of {len(found)} runs kept every guarantee.", *failed)
+    passed = "had their sabotage noticed" if options.sabotage else "kept every guarantee"
+    print(f"{len(found) - len(failed)} of {len(found)} runs {passed}.", *failed)
     if not failed:
         shutil.rmtree(home)
     return int(bool(failed))

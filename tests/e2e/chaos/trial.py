@@ -19,6 +19,7 @@ from tests.e2e.chaos.faults import Faults
 
 INSTALLATION = "chaos"
 _STALL_SECONDS = 420
+_SABOTAGED = ("began again", "calls at once")
 
 
 class Trial:
@@ -56,6 +57,31 @@ class Trial:
             f"at most {most_at_once(evidence)} at once; {len(evidence.given_up)} were given up while cut off"
         )
         return violations(evidence) + self._faults.misses()
+
+    def see_sabotage(self):
+        """What is amiss, unless the checker reports both sabotaged guarantees and no other. No fault strikes."""
+        # A call that fails once has its task run again. Calls are held so that too many surely overlap.
+        stage = min(WORKERS, key=WORKERS.get)
+        (hold := self._site.folder / f"hold-{stage}").touch()
+        (self._site.folder / "calm").touch()
+
+        def held():
+            return sum(each.stage == stage for each in self._diary.running())
+
+        self._follow(held)
+        with suppress(TimeoutError):
+            wait_for(lambda: held() > WORKERS[stage], "too many calls at once")
+        hold.unlink()
+        self._follow(lambda: False)
+        if self._state() != "success":
+            return [f"the run did not succeed:\n{self._run.describe()}"]
+        found, amiss = violations(self._evidence()), []
+        for words in _SABOTAGED:
+            if noticed := [violation for violation in found if words in violation]:
+                self._say(f"the checker noticed that {noticed[0]}")
+            else:
+                amiss.append(f"the checker reported no {words!r}")
+        return amiss + [each for each in found if not any(words in each for words in _SABOTAGED)]
 
     def _say(self, text):
         print(f"{time.time() - self._began:4.0f} s  {self._site.name}: {text}\n", end="", flush=True)

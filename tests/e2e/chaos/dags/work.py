@@ -57,5 +57,7 @@ def work(item, name, folder, calls):
     # So the run cannot end before every fault has struck, and a late one still finds a call to hit.
     while name == "third" and call.index == calls - 1 and not os.path.exists(f"{folder}/calm"):
         live()
+    while os.path.exists(f"{folder}/hold-{name}"):
+        live()
     note(ended=True)
     return value, id
