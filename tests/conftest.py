@@ -19,6 +19,13 @@ os.environ.update(
 pytest.register_assert_rewrite("tests.contract", "tests.support.rig", "tests.support.world")
 
 
+@pytest.fixture(scope="session")
+def last_release(tmp_path_factory):
+    from tests.contract.released.last_release import install_last_release
+
+    return install_last_release(tmp_path_factory.mktemp("last-release"))
+
+
 def _refusing_skips(report):
     if report.skipped and os.environ.get("TESTS_MUST_RUN"):
         report.outcome = "failed"

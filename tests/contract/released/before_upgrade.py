@@ -1,4 +1,4 @@
-"""Run by the last release's Python, with that release's rig: `before_upgrade.py SCENE FOLDER`.
+"""Run by the last release's Python, with that release's rig: `before_upgrade.py SCENE BACKEND FOLDER INSTALLATION`.
 
 Its imports are that release's, so leave them as they are when a module moves.
 It leaves each stage's folder in `FOLDER/stages.json`, and ends as a killed triggerer does.
@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 from devtools.waiting import wait_for
-from stagewise import Capacity, Local
 from stagewise.arrivals import Claims, Watch
+from stagewise.backends.registry import backend_from_json
 from stagewise.engine.collect import Collection
 from stagewise_worker.layout import capacity_key
 from tests.contract.rig import Rig
@@ -58,15 +58,17 @@ def finished(rig, dag, folder):
     assert claims.take("run", lambda: watch.look(claims, store.open_other).ready)
 
 
-def main(scene, folder):
-    backend = Local(store=folder / "store", cpus=2, capacity=Capacity("lab", cpus=1), idle_timeout=3)
-    rig = Rig(backend, folder / "dags")
-    rig.installation = folder.name
-    scene(rig, import_dag_file(folder / "dags/pipeline.py"), folder)
+def main(scene, backend, folder, installation):
+    folder = Path(folder)
+    rig = Rig(backend_from_json(json.loads(backend)), folder / "dags")
+    rig.installation = installation
+    {"in_flight": in_flight, "finished": finished}[scene](
+        rig, import_dag_file(folder / "dags/pipeline.py"), folder
+    )
     folders = {stage.plan.stage: stage.folder.path for stage in rig.stages}
     (folder / "stages.json").write_text(json.dumps(folders))
     os._exit(0)
 
 
 if __name__ == "__main__":
-    main({"in_flight": in_flight, "finished": finished}[sys.argv[1]], Path(sys.argv[2]))
+    main(*sys.argv[1:])

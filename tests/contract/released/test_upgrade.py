@@ -1,127 +1,47 @@
 """Today's code takes over from the last release's, which really runs. If a test here fails, mend the code."""
 
-import json
-import os
-import shutil
 import subprocess
 import sys
-import uuid
-from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 from devtools import processes
 from devtools.waiting import wait_for
-from stagewise import Capacity, Failure, Local, Results
-from stagewise.engine.tasks.task import load_job, load_plan
-from stagewise.planning.run import Run as PlannedRun
+from stagewise import Failure, Local
 from stagewise.storage.arrivals import Claims, Watch
 from stagewise_plugin.replay.call import replay_call
-from stagewise_plugin.status.overview import Run, Stage, overview
 from stagewise_plugin.status.terminal import summary
 from stagewise_worker.protocol.layout import PlanFolder
-from tests.contract.released.last_release import install_last_release
-from tests.support.rig import Rig, Staged
+from tests.contract.released.upgrading import ONE_AT_A_TIME, upgraded
+from tests.support.google_project import Project
 
-HERE = Path(__file__).parent
-OLD_WORKER = "stagewise_worker.context"
 SUCCESS = ("success", "")
 
 
-class Upgraded:
-    """What the last release left in a folder, and today's rig on it."""
-
-    def __init__(self, folder, mark):
-        self.folder, self.mark = folder, mark
-        backend = Local(store=folder / "store", cpus=2, capacity=Capacity("lab", cpus=1), idle_timeout=3)
-        self.rig = Rig(backend, folder / "dags")
-        self.rig.installation = folder.name
-        self.address = backend.store_address()
-        self.store = self.address.open()
-        self.parse()
-
-    def close(self):
-        self.rig.close()
-        del sys.modules[self.dag.__name__]
-
-    def parse(self):
-        """Import the DAG file as Airflow does."""
-        file = self.folder / "dags/pipeline.py"
-        self.dag = sys.modules["unusual_prefix_0e3_pipeline"] = type(sys)("unusual_prefix_0e3_pipeline")
-        self.dag.__file__ = str(file)
-        exec(compile(file.read_text(), str(file), "exec"), vars(self.dag))
-
-    def place(self, name):
-        return PlanFolder(json.loads((self.folder / "stages.json").read_text())[name])
-
-    def stage(self, name, columns, shared=None):
-        """As Airflow knows it: each task is at its first try."""
-        plan = load_plan(self.store, self.place(name).plan)
-        stage = Staged(
-            self.rig, self.address, self.store, self.place(name), plan, load_job(self.store, plan.job)
-        )
-        stage.run = PlannedRun(self.rig.installation, "dag", "run", name, {})
-        stage.columns, stage.shared = columns, shared or {}
-        self.rig.stages.append(stage)
-        return stage
-
-    def results(self, name):
-        return Results.open(self.folder / "store", "dag", "run", name)
-
-    def shown(self, name, idle_since=None):
-        stage = Stage(name, "running", (self.address, self.place(name)), idle_since)
-        return overview(Run("dag", "run", "running", [stage]))
-
-    def notes(self, name):
-        return (self.folder / name).read_text().splitlines()
-
-    def begun(self):
-        return sorted(int(line.split()[1]) for line in self.notes("diary") if line.startswith("began"))
-
-    def run_by_old_worker(self):
-        last = dict(map(str.split, self.notes("workers")))
-        return sorted(int(x) for x, worker in last.items() if worker == OLD_WORKER)
-
-    def open_gate(self):
-        (self.folder / "gate").touch()
-
-    def kill_old_machine(self):
-        processes.kill_all(lambda: processes.marked(self.mark))
-
-
-@pytest.fixture(scope="module")
-def upgrade(tmp_path_factory):
-    release = install_last_release(tmp_path_factory.mktemp("release"))
-
-    @contextmanager
-    def after(scene):
-        folder, mark = tmp_path_factory.mktemp(scene), uuid.uuid4().hex
-        shutil.copytree(HERE / "dags", folder / "dags")
-        env = {**os.environ, "PYTHONPATH": str(release.source), processes.MARK: mark}
-        with processes.reaper(mark):
-            command = [release.python, HERE / "before_upgrade.py", scene, folder]
-            subprocess.run(command, env=env, cwd=folder / "dags", check=True, timeout=200)
-            with closing(Upgraded(folder, mark)) as upgraded:
-                yield upgraded
-
-    return after
+def local(store):
+    return Local(store=store, cpus=2, capacity=ONE_AT_A_TIME, idle_timeout=3)
 
 
 class TestAStageInFlight:
     """Calls 0 to 2 are done, 3 is held after a checkpoint, and 4 to 7 have not begun."""
 
     @pytest.fixture
-    def old(self, upgrade):
-        with upgrade("in_flight") as upgraded:
-            yield upgraded
+    def store(self, request, tmp_path):
+        if getattr(request, "param", "folder") == "folder":
+            yield tmp_path / "store"
+        else:
+            with Project() as project:
+                yield project.store
+
+    @pytest.fixture
+    def old(self, last_release, store, tmp_path):
+        with upgraded(last_release, "in_flight", local(store), tmp_path) as left:
+            yield left
 
     @pytest.fixture
     def stage(self, old):
-        return old.stage("work", {"x": range(8)}, {"folder": str(old.folder)})
-
-    def scores(self, old, resumed=None):
-        return [old.dag.Score(x * x, "half" if x == resumed else "") for x in range(8)]
+        return old.work()
 
     def test_it_finishes_on_the_old_machine_within_its_capacity(self, old, stage):
         def report():
@@ -135,7 +55,7 @@ class TestAStageInFlight:
             details=lambda: str(report()),
         )
         old.open_gate()
-        assert list(stage.wait().collect()) == self.scores(old)
+        assert list(stage.wait().collect()) == old.scores()
         assert [task.outcomes for task in stage.tasks] == [[SUCCESS]] * 4
         assert old.begun() == old.run_by_old_worker() == list(range(8))
         assert [line.split()[0] for line in old.notes("diary")] == ["began", "ended"] * 8
@@ -143,13 +63,14 @@ class TestAStageInFlight:
     def test_what_the_old_machine_finished_alone_counts(self, old, stage):
         old.open_gate()
         wait_for(lambda: not processes.marked(old.mark), "the old machine to end by itself")
-        assert list(stage.start().wait().collect()) == self.scores(old)
+        assert list(stage.start().wait().collect()) == old.scores()
         assert [task.outcomes for task in stage.tasks] == [[SUCCESS]] * 4
         assert old.begun() == list(range(8))
 
+    @pytest.mark.parametrize("store", ["folder", "bucket"], indirect=True)
     def test_a_new_machine_runs_the_old_worker_and_resumes_from_the_checkpoint(self, old, stage):
-        old.kill_old_machine()
-        assert list(stage.start().wait().collect()) == self.scores(old, resumed=3)
+        processes.kill_all(lambda: processes.marked(old.mark))
+        assert list(stage.start().wait().collect()) == old.scores(resumed=3)
         lost = [("retry", "lost"), SUCCESS]
         assert [task.outcomes for task in stage.tasks] == [[SUCCESS], lost, [SUCCESS], [SUCCESS]]
         assert old.begun() == [0, 1, 2, 3, 3, 4, 5, 6, 7]
@@ -167,7 +88,7 @@ class TestAStageInFlight:
         )
         old.open_gate()
         # Nothing shows that the code is the same, so the checkpoint is dropped.
-        assert list(stage.wait().collect()) == self.scores(old)
+        assert list(stage.wait().collect()) == old.scores()
         assert old.begun() == [0, 0, 1, 1, 2, 3, 3, 4, 5, 6, 7]
         assert old.run_by_old_worker() == [2, 4, 5, 6, 7]
 
@@ -175,9 +96,10 @@ class TestAStageInFlight:
 class TestAFinishedRun:
     @pytest.fixture(scope="class")
     @classmethod
-    def old(cls, upgrade):
-        with upgrade("finished") as upgraded:
-            yield upgraded
+    def old(cls, last_release, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("finished")
+        with upgraded(last_release, "finished", local(folder / "store"), folder) as left:
+            yield left
 
     def test_values_are_of_todays_classes(self, old):
         first, failure, last = old.results("score")

@@ -9,18 +9,17 @@ import stagewise
 from devtools.airflow import COMPONENTS
 from devtools.deploy import Deployer
 from devtools.fixtures import shared_airflow
-from tests.contract.released.last_release import install_last_release
 from tests.e2e.airflow.steering import Steered
 
 
 @pytest.fixture
-def old_airflow(request, tmp_path):
-    with shared_airflow(request, python=install_last_release(tmp_path).python) as airflow:
+def old_airflow(request, last_release):
+    with shared_airflow(request, python=last_release.python) as airflow:
         Deployer(airflow, [Path(__file__).with_name("dags")])("upgrade.py", "diary.py")
         yield airflow
 
 
-def test_a_run_in_flight_ends_green_with_the_right_values(old_airflow, tmp_path):
+def test_a_run_in_flight_ends_green_with_the_right_values(old_airflow, last_release, tmp_path):
     airflow, inbox = old_airflow, tmp_path / "inbox"
     inbox.mkdir()
     steered = Steered(airflow, tmp_path, "upgrade")
@@ -41,6 +40,6 @@ def test_a_run_in_flight_ends_green_with_the_right_values(old_airflow, tmp_path)
     run.wait()
     assert run.xcom("report") == [[122, None, 62, 42, 32, 26, 22, 14], ["arrived"]]
     assert run.try_counts("second.run")[1:3] == [2, 1]
-    assert Path(run.xcom("before")).is_relative_to(tmp_path)
+    assert Path(run.xcom("before")).is_relative_to(last_release.python.parents[1])
     assert run.xcom("after") == stagewise.__file__
     assert sorted(steered.notes("began")) == list("02334567")
