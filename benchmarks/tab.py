@@ -20,13 +20,16 @@ from benchmarks.report import report
 from devtools.airflow import LocalAirflow
 from devtools.api import Run
 from devtools.deploy import Deployer
-from stagewise.engine.ledgers import slots
+from stagewise.engine.ledgers import progress, slots
+from stagewise.engine.ledgers.admit import SlotsLedger
 from stagewise.engine.ledgers.ledger import Ledger
 from stagewise.engine.tasks import steps
 from stagewise.report.digest import TracedTask
 from stagewise.report.reader import StageReader, open_store
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.protocol.outcomes import CallError, ErrorKind
+from stagewise_worker.protocol.records import Cause, Close, Data, Failed, Finished, Start
 from tests.e2e.ui.chromium import chromium
 
 WORKERS, BATCH = 100, 100
@@ -57,27 +60,22 @@ class Pretence:
         for task in tasks:
             task.open_try(steps.Try(1, 25, 25, task.plan.job))
             self._decide(task)
-            task.append({"kind": "start", "machine": f"node-{task.index % 40}"})
+            task.append(Start(f"node-{task.index % 40}"))
 
     def work(self, tasks: list[TracedTask], calls: int) -> None:
         began = dict.fromkeys(tasks, time.time())
         for _ in range(calls):
             for task in tasks:
                 index, seconds = task.state.attempt.remaining[0], time.time() - began[task]
-                error = {
-                    "kind": "error",
-                    "error": f"E{index % 12}",
-                    "traceback": "line\n" * 1500,
-                    "arguments": "x",
-                }
-                failed = {"errors": [[index, error, began[task], seconds]]}
-                done = {"outcomes": [[index, "gAVOLg==", began[task], seconds, seconds, 1 << 26]]}
-                task.append({"kind": "data", **(done if index % 499 else failed)})
+                error = CallError(ErrorKind.ERROR, f"E{index % 12}", "line\n" * 1500, "x")
+                failed = Data(errors=[Failed(index, error, began[task], seconds)])
+                done = Data([Finished(index, "gAVOLg==", began[task], seconds, seconds, 1 << 26)])
+                task.append(done if index % 499 else failed)
                 began[task] += seconds
 
     def end(self, tasks: list[TracedTask]) -> None:
         for task in tasks:
-            task.append(steps.close("finished", ""))
+            task.append(Close(Cause.FINISHED))
             self._decide(task)
 
     def run(self, tasks: list[TracedTask]) -> None:
@@ -87,9 +85,14 @@ class Pretence:
             self.end(wave)
 
     def write_ledger(self) -> None:
-        claims = [slots.Claim(task, not task.state.ended) for task in self.tasks if task.state.opened]
-        ledger = Ledger(self.tasks[0].store, self.folder.ledger, slots.EMPTY)
+        claims = [
+            slots.Claim(task, not task.state.ended, WORKERS) for task in self.tasks if task.state.opened
+        ]
+        ledger = Ledger(self.tasks[0].store, self.folder.ledger, SlotsLedger)
         ledger.insist(lambda sheet: slots.reconcile(sheet, "benchmark", claims, (), time.time()))
+        begun = {claim.task: "" for claim in claims}
+        counts = Ledger(self.tasks[0].store, self.folder.progress, progress.Progress)
+        counts.insist(lambda sheet: progress.enter(sheet, begun, None, time.time()))
 
     def reads(self, collected: bool) -> list[int]:
         """The objects read for a first report, and for a second."""

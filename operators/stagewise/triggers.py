@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import re
 import time
 from collections.abc import AsyncIterator
@@ -36,7 +35,7 @@ class RunTrigger(BaseTrigger):
         may_end: bool,
         not_before: float,
     ) -> None:
-        """`attempt` is an `engine.steps.Try`. `pool` is one to warn about, if it ignores deferred tasks.
+        """`attempt` is an `engine.tasks.steps.Try`. `pool` is one to warn about, if it ignores deferred tasks.
 
         Unless it `may_end` the try itself, it resumes the task, though `not_before` that time.
         """
@@ -67,22 +66,26 @@ class RunTrigger(BaseTrigger):
         return Follower(address, PlanFolder(given["folder"]), given["index"], Try(**given["attempt"]))
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        from stagewise_worker.protocol.records import Verdict
+
         pool = self._arguments["pool"]
         if pool and not await asyncio.to_thread(airflow_compat.pool_counts_deferred, pool):
             self.log.warning(
                 "The pool %r limits this stage only if it counts deferred tasks. Tick 'Include deferred' on it.",
                 pool,
             )
-        verdict = await self._follower.follow(self._relay)
+        end = await self._follower.follow(self._relay)
         # Only a task's own process can fail it for good, so that verdict always resumes it, and is logged there.
-        final, success = verdict.verdict == "failed", verdict.verdict == "success"
-        for line in [] if final else verdict.message.splitlines():
+        final, success = end.verdict is Verdict.FAILED, end.verdict is Verdict.SUCCESS
+        for line in [] if final else end.message.splitlines():
             (self.log.info if success else self.log.warning)("%s", line)
         if self._arguments["may_end"] and not final:
             yield TaskSuccessEvent() if success else TaskFailedEvent()
         else:
             await airflow_compat.hold_until(self._arguments["not_before"])
-            yield TriggerEvent(dataclasses.asdict(verdict))
+            yield TriggerEvent(
+                {"verdict": end.verdict.value, "cause": end.cause.value, "message": end.message}
+            )
 
     def _relay(self, line: str) -> None:
         """A call's warnings must still show where Airflow logs nothing below them."""

@@ -10,7 +10,9 @@ from stagewise.engine.tasks.task import load_job, load_plan
 from stagewise.report.digest import read_digest
 from stagewise.report.reader import open_store
 from stagewise.storage.address import StoreAddress
+from stagewise_worker.protocol.codec import read
 from stagewise_worker.protocol.layout import AttemptRef, PlanFolder
+from stagewise_worker.protocol.records import Want
 from stagewise_worker.stores.base import Store
 
 _PATIENCE = 5
@@ -32,10 +34,10 @@ def console_link(address: StoreAddress, folder: PlanFolder, task: int, try_numbe
 
 
 def find_link(store: Store, folder: PlanFolder, task: int, try_number: int) -> str:
-    stays = [stay for stay in read_digest(store, folder, task)["stays"] if stay["try"] == try_number]
+    stays = [stay for stay in read_digest(store, folder, task).stays if stay.try_number == try_number]
     if not stays:
         return ""
     stay, plan = stays[-1], load_plan(store, folder.plan)
-    job = load_job(store, store.get_json(folder.record(task, stay["attempt"]))["job"])
-    attempt = AttemptRef(folder, task, stay["attempt"])
-    return backend_from_json(job.backend).platform.console_link(store, plan, attempt, stay["machine"])
+    job = load_job(store, read(Want, store, folder.record(task, stay.attempt)).job)
+    attempt = AttemptRef(folder, task, stay.attempt)
+    return backend_from_json(job.backend).platform.console_link(store, plan, attempt, stay.machine)

@@ -15,7 +15,7 @@ from stagewise.definition import options
 from stagewise.definition.target import Target
 from stagewise.engine.tasks.steps import Try
 from stagewise.engine.tasks.task import Task
-from stagewise.execution.collect import Collection
+from stagewise.execution.collect import gather
 from stagewise.execution.follower import Follower
 from stagewise.planning.arguments.calls import Product, Single
 from stagewise.planning.code.dag_folder import DagFolder
@@ -94,8 +94,8 @@ class Staged:
         return self
 
     def collect(self, needed=True):
-        collection = Collection(self.store, self.folder)
-        self.summary = collection.summary
+        collection = gather(self.store, self.folder)
+        self.summary = collection
         self.rig.backend.platform.release(
             self.store, self.plan.installation, self.folder, self.job, needed=needed
         )

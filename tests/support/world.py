@@ -6,18 +6,20 @@ from collections import Counter
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from stagewise.engine import heartbeats, orphans, tracker, watcher
+from stagewise.engine import watcher
 from stagewise.engine.driver import Driver, Sighting
-from stagewise.engine.ledgers import ledger
 from stagewise.engine.tasks.steps import Try
 from stagewise.engine.tasks.task import Task
-from stagewise.engine.tracker import Pursuit, Verdict
+from stagewise.engine.tracker import Tracker
 from stagewise_worker.common.errors import NotFound, StoreUnavailable
-from stagewise_worker.protocol import journal
+from stagewise_worker.protocol.codec import read
 from stagewise_worker.protocol.documents import Job, Plan
-from stagewise_worker.protocol.journal import Cause, Journal
+from stagewise_worker.protocol.journal import Journal
 from stagewise_worker.protocol.layout import PlanFolder, live_folder
-from stagewise_worker.stores.base import Entry, Store, to_json
+from stagewise_worker.protocol.news import News, Written
+from stagewise_worker.protocol.outcomes import CallError, ErrorKind
+from stagewise_worker.protocol.records import Cause, Close, Data, End, Failed, Finished, Start, Want
+from stagewise_worker.stores.base import Entry, Store
 
 BUDGET = 1000
 
@@ -69,7 +71,12 @@ class Pod:
         self.call = None
         self.alive = True
         self.journal = Journal(
-            world.store, launch.attempt.folder, launch.attempt.task, self.name, launch.attempt.number + 1
+            world.store,
+            launch.attempt.folder,
+            launch.attempt.task,
+            self.name,
+            launch.attempt.number + 1,
+            clock=world.clock,
         )
         self.steps = self._work()
 
@@ -77,41 +84,36 @@ class Pod:
         if self.alive:
             self.alive = next(self.steps, False)
             self.call = self.call if self.alive else None
-            marks = {self.launch.id: {"journal": self.journal.position}}
-            news = (
-                {"running": marks, "done": {}}
-                if self.alive
-                else {"running": {}, "done": {self.launch.id: ""}}
-            )
-            self.world.store.put(f"{live_folder('here')}{self.name}.news", to_json(news))
+            news = News(self.name)
+            if self.alive:
+                news.running[self.launch.id] = Written(self.journal.position)
+            else:
+                news.done[self.launch.id] = ""
+            self.world.store.put(f"{live_folder('here')}{self.name}.news", news.to_bytes())
 
     def die(self):
         self.alive, self.call = False, None
 
-    def _append(self, **record):
-        return self.journal.append(self.journal.stamp(record))
-
     def _work(self):
         ref = self.launch.attempt
-        want = self.world.store.get_json(ref.folder.record(ref.task, ref.number))
-        if not self._append(kind="start", machine=self.name):
+        want = read(Want, self.world.store, ref.folder.record(ref.task, ref.number))
+        if not self.journal.append(Start(self.name)):
             return
-        for index in want["calls"]:
-            if index != want["calls"][0] and self.world.store.stat(ref.yield_flag):
-                self._append(kind="close", cause=Cause.YIELDED, detail="")
+        for index in want.calls:
+            if index != want.calls[0] and self.world.store.stat(ref.yield_flag):
+                self.journal.append(Close(Cause.YIELDED))
                 return
             self.call = index
             self.world.call_begins(self, index)
             yield True
             self.call = None
-            error = {"kind": "error", "error": "bad", "traceback": "", "arguments": ""}
-            entry = (
-                {"errors": [[index, error]]} if index in self.world.bad else {"outcomes": [[index, "dg=="]]}
-            )
-            if not self._append(kind="data", **entry):
+            failed = Data(errors=[Failed(index, CallError(ErrorKind.ERROR, "bad"), 0, 0)])
+            if not self.journal.append(
+                failed if index in self.world.bad else Data([Finished(index, "dg==", 0, 0, 0, 0)])
+            ):
                 return
             self.world.call_is_recorded(ref, index)
-        self._append(kind="close", cause=Cause.FINISHED, detail="")
+        self.journal.append(Close(Cause.FINISHED))
 
 
 class Platform(Driver):
@@ -145,19 +147,18 @@ class Instance:
 
 
 class World:
-    def __init__(self, monkeypatch, bad=()):
+    def __init__(self, bad=()):
         self.now, self.bad = time.time(), set(bad)
-        clock = SimpleNamespace(**{**vars(time), "time": lambda: self.now, "monotonic": lambda: self.now})
-        for module in (heartbeats, ledger, orphans, tracker, watcher, journal):
-            monkeypatch.setattr(module, "time", clock)
-        monkeypatch.setattr(watcher, "ThreadPoolExecutor", lambda *_: SimpleNamespace(map=map))
+        self.clock = SimpleNamespace(time=lambda: self.now, monotonic=lambda: self.now)
         self.store, self.names, self.pods = MemoryStore(), itertools.count(), {}
         self.instances, self.jobs = [], {}
         self.recorded = Counter()
         self.watchers = [self._watcher(), self._watcher()]
 
     def _watcher(self):
-        return watcher.Watcher(self.store, "here", lambda site: Platform(self.pods, self))
+        return watcher.Watcher(
+            self.store, "here", lambda site: Platform(self.pods, self), self.clock, SimpleNamespace(map=map)
+        )
 
     def add_stage(self, calls, batch_size, owner="me", capacity=None, backfill=False, **options):
         folder = PlanFolder(f"v1/runs/here/dag/run/stage/0-plan{len(self.jobs)}")
@@ -198,13 +199,13 @@ class World:
 
     def trigger(self, instance, slot, killed=False):
         """Start the task's trigger on one of the two triggerers."""
-        task = Task(self.store, instance.folder, instance.index)
+        task = Task(self.store, instance.folder, instance.index, clock=self.clock)
         opened = task.open_try(Try(instance.try_number, instance.max_tries, BUDGET, task.plan.job))
-        if opened and task.state.opened["clear"]:
+        if opened and task.state.opened.clear:
             for index in task.state.calls:
-                if task.state.opened["recompute"] or index in self.bad:
+                if task.state.opened.recompute or index in self.bad:
                     self.recorded[instance.folder, index] = 0
-        following = Pursuit(task, 1e9, lambda: None)
+        following = Tracker(task, 1e9, lambda: None, self.clock)
         following.killed = killed
         self.watchers[slot].add(following)
         if not killed:
@@ -234,7 +235,7 @@ class World:
         self.watchers[slot].step()
         for instance in self.instances:
             events = instance.triggers[slot].events if slot in instance.triggers else ()
-            for verdict in (event for event in events if isinstance(event, Verdict)):
+            for verdict in (event for event in events if isinstance(event, End)):
                 assert verdict.cause not in ("store", "superseded"), verdict
                 self.end_triggers(instance)
                 instance.try_number += verdict.verdict == "retry"

@@ -1,6 +1,7 @@
 """The docs are true, and the packages import in one direction."""
 
 import ast
+import configparser
 import json
 import re
 import sys
@@ -64,10 +65,27 @@ def imported_by(folder):
     return {name.partition(".")[0] for name in names}
 
 
-def test_imports_go_one_way():
+def test_the_worker_needs_no_library_and_nothing_needs_the_tests():
+    """import-linter holds the layers, in `make lint`."""
     assert imported_by("worker") - sys.stdlib_module_names == {"stagewise_worker", "cloudpickle"}
-    assert not imported_by("operators") & {"stagewise_plugin", "devtools", "tests"}
-    assert not imported_by("plugin") & {"devtools", "tests"}
+    for folder in ("operators", "plugin"):
+        assert not imported_by(folder) & {"devtools", "tests"}
     assert not imported_by("dags") & {"stagewise_worker", "stagewise_plugin", "devtools", "tests"}
-    for folder in ("engine", "planning", "report"):
-        assert "airflow" not in imported_by(f"operators/stagewise/{folder}")
+
+
+PACKAGES = [
+    path.parent for top in ("operators", "worker", "plugin") for path in (ROOT / top).rglob("__init__.py")
+]
+
+
+def test_no_package_has_over_ten_loose_modules():
+    assert [
+        package for package in PACKAGES if len({*package.glob("*.py")} - {package / "__init__.py"}) > 10
+    ] == []
+
+
+def test_every_package_is_installed():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    names = [".".join(package.relative_to(ROOT).parts[1:]) for package in PACKAGES]
+    assert sorted(setup["options"]["packages"].split()) == sorted(names)

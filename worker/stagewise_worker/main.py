@@ -11,6 +11,7 @@ from pathlib import Path
 from stagewise_worker.agent.attempt import run_attempt
 from stagewise_worker.agent.host import Host
 from stagewise_worker.agent.machine import Machine
+from stagewise_worker.protocol.codec import decode
 from stagewise_worker.protocol.layout import AttemptRef
 from stagewise_worker.protocol.settings import Settings
 
@@ -21,7 +22,7 @@ def main(arguments: str, folder: str) -> None:
     for name in ("process", "machine", "cache_dir"):
         if (given.get(name) or "").startswith("$"):
             given[name] = os.environ[given[name][1:]]
-    settings = Settings(**given)
+    settings = decode(Settings, given, "The worker's command line")
     host = Host(settings, Path(folder))
     signal.signal(signal.SIGTERM, lambda *_: host.give_notice("the machine was told to shut down"))
     if settings.platform == "compute_engine":

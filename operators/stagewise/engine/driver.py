@@ -10,8 +10,8 @@ from typing import Literal
 
 from stagewise.engine.heartbeats import Heartbeats
 from stagewise_worker.protocol.documents import Job, Plan
-from stagewise_worker.protocol.journal import Cause
 from stagewise_worker.protocol.layout import AttemptRef
+from stagewise_worker.protocol.records import Cause
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.secret import Vault
 
@@ -71,7 +71,7 @@ class Sighting:
     state: Literal["queued", "starting", "running", "ended"]
     detail: str = ""
     """For the log. It completes "Waiting for ...", or says why it ended."""
-    cause: str = Cause.LOST
+    cause: Cause = Cause.LOST
 
 
 class Driver(ABC):

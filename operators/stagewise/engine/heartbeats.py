@@ -5,9 +5,11 @@ from __future__ import annotations
 import time
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import Any
 
+from stagewise_worker.common.clock import Clock
+from stagewise_worker.protocol.codec import find_intact
 from stagewise_worker.protocol.layout import live_folder
+from stagewise_worker.protocol.news import News, Written
 from stagewise_worker.stores.base import Entry, Store
 
 SILENCE_SECONDS = 120
@@ -19,57 +21,57 @@ _LEFT_SECONDS, _FORGOTTEN_SECONDS = 60, 3600
 class _Process:
     heard: float
     generations: dict[str, str] = field(default_factory=dict)
-    news: dict[str, Any] | None = None
+    news: News | None = None
 
 
 class Heartbeats:
-    def __init__(self, store: Store, installation: str, pool: Executor) -> None:
+    def __init__(self, store: Store, installation: str, pool: Executor, clock: Clock = time) -> None:
+        self._clock = clock
         self._store = store
         self._folder = live_folder(installation)
         self._pool = pool
         self._processes: dict[str, _Process] = {}
-        self._clock = 0.0
+        self._listened = 0.0
         """Seconds of good listings. While the store is out of reach, no worker grows silent."""
-        self._polled = time.monotonic()
-        self.running: dict[str, dict[str, Any]] = {}
-        """By attempt id, how far its `journal` and `log` have come."""
+        self._polled = self._clock.monotonic()
+        self.running: dict[str, Written] = {}
         self.done: dict[str, str] = {}
-        """By attempt id, "" or the fault that ended it."""
+        """Both as in `News`, of all the workers."""
 
     def poll(self) -> bool:
         """Whether there is news."""
         entries = list(self._store.entries(self._folder))
-        now = time.monotonic()
-        self._clock += min(now - self._polled, _LONGEST_STEP)
+        now = self._clock.monotonic()
+        self._listened += min(now - self._polled, _LONGEST_STEP)
         self._polled = now
         fresh = [entry for entry in entries if self._has_moved(entry)]
         for entry, news in zip(fresh, self._pool.map(self._read, fresh), strict=True):
             process = self._process(self._name(entry))
-            process.heard, process.news = self._clock, news or process.news
+            process.heard, process.news = self._listened, news or process.news
             process.generations[entry.key] = entry.generation
         if self._tidy(entries) or any(entry.key.endswith(".news") for entry in fresh):
             self._index()
             return True
         return False
 
-    def news(self, process: str) -> dict[str, Any] | None:
+    def news(self, process: str) -> News | None:
         known = self._processes.get(process)
         return known.news if known else None
 
-    def all_news(self) -> dict[str, dict[str, Any]]:
+    def all_news(self) -> dict[str, News]:
         return {name: process.news for name, process in self._processes.items() if process.news}
 
     def is_silent(self, process: str) -> bool:
         """A process that has never been heard is timed from the first time that it is asked about."""
-        return self._clock - self._process(process).heard > SILENCE_SECONDS
+        return self._listened - self._process(process).heard > SILENCE_SECONDS
 
     def excuse_silence(self) -> None:
         """A store that could be listed may still have refused the workers' heartbeats."""
         for process in list(self._processes.values()):
-            process.heard = self._clock
+            process.heard = self._listened
 
     def _process(self, name: str) -> _Process:
-        return self._processes.get(name) or self._processes.setdefault(name, _Process(self._clock))
+        return self._processes.get(name) or self._processes.setdefault(name, _Process(self._listened))
 
     def _name(self, entry: Entry) -> str:
         return entry.key[len(self._folder) :].rpartition(".")[0]
@@ -77,13 +79,13 @@ class Heartbeats:
     def _has_moved(self, entry: Entry) -> bool:
         return self._process(self._name(entry)).generations.get(entry.key) != entry.generation
 
-    def _read(self, entry: Entry) -> dict[str, Any] | None:
-        return self._store.find_intact_json(entry.key) if entry.key.endswith(".news") else None
+    def _read(self, entry: Entry) -> News | None:
+        return find_intact(News, self._store, entry.key) if entry.key.endswith(".news") else None
 
     def _index(self) -> None:
         everyone = self.all_news().values()
-        self.running = {id: marks for news in everyone for id, marks in news["running"].items()}
-        self.done = {id: fault for news in everyone for id, fault in news["done"].items()}
+        self.running = {id: marks for news in everyone for id, marks in news.running.items()}
+        self.done = {id: fault for news in everyone for id, fault in news.done.items()}
 
     def _tidy(self, entries: list[Entry]) -> bool:
         """Delete what ended workers have left behind, so that the listing stays short."""
@@ -92,8 +94,10 @@ class Heartbeats:
             written[self._name(entry)] = max(written.get(self._name(entry), 0), entry.updated)
         old = []
         for name, process in self._processes.items():
-            keep = _LEFT_SECONDS if process.news and process.news.get("left") else _FORGOTTEN_SECONDS
-            if (time.time() - written[name] if name in written else self._clock - process.heard) > keep:
+            keep = _LEFT_SECONDS if process.news and process.news.left else _FORGOTTEN_SECONDS
+            if (
+                self._clock.time() - written[name] if name in written else self._listened - process.heard
+            ) > keep:
                 old.append(name)
         keys = [
             self._folder + name + suffix for name in old if name in written for suffix in (".pulse", ".news")

@@ -1,4 +1,4 @@
-"""One Airflow try of one task, from the watcher's side."""
+"""Sees one Airflow try of one task through its attempts, on behalf of a watcher."""
 
 from __future__ import annotations
 
@@ -6,261 +6,285 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from stagewise.engine.driver import Launch, Sighting
+from stagewise.engine.events import Event, Output, Started, Waiting
 from stagewise.engine.heartbeats import SILENCE_SECONDS, Heartbeats
-from stagewise.engine.ledgers.admit import Slot
+from stagewise.engine.ledgers.admit import Slot, SlotsLedger, is_too_large
 from stagewise.engine.ledgers.slots import Claim
-from stagewise.engine.ledgers.worker_target import WorkerTarget
 from stagewise.engine.tasks import steps
 from stagewise.engine.tasks.state import Attempt
 from stagewise.engine.tasks.task import Task
-from stagewise_worker.common.text import count_text, shorten, size_text
-from stagewise_worker.protocol.journal import Cause, Record
+from stagewise_worker.common.clock import Clock
+from stagewise_worker.common.text import shorten
+from stagewise_worker.protocol.news import Written
+from stagewise_worker.protocol.records import Cause, Close, End, Record, Start, Want
 
 _REMIND_SECONDS = 300
 _QUIET_SECONDS = 2
 
 
-@dataclass(frozen=True)
-class Verdict:
-    verdict: str
-    cause: str
-    message: str
+class Phase(Enum):
+    """Each attempt goes through the first five in order, though it may be stopped from any."""
+
+    DECIDING = auto()
+    """No attempt holds anything. The next record is a `Want` or an `End`."""
+    QUEUED = auto()
+    """An attempt is wanted, and has no slot."""
+    STARTING = auto()
+    """It has a slot, and the back end is finding it a machine."""
+    RUNNING = auto()
+    STOPPING = auto()
+    """Its journal is closed, and it may still hold its slot or its machine."""
+    DONE = auto()
 
 
-Event = str | int | Verdict
-"""A line for the log, the number of an attempt that has new output, or the end."""
+@dataclass
+class _Held:
+    """An attempt, which may be an earlier try's, and what is known of it beyond the journal."""
+
+    attempt: Attempt
+    slot: Slot | None = None
+    too_large: bool = False
+    sighting: Sighting | None = None
+    starting_since: float | None = None
+    log_chunks: int = 0
+    yield_asked: bool = False
+    cleared_up: bool = False
+    """The back end has removed all that was left of it."""
 
 
-class Pursuit:
+@dataclass
+class _Wait:
+    event: Waiting
+    since: float
+    told: float | None = None
+
+
+class Tracker:
     """Only the watcher's pass changes it. The trigger takes `events`, and may set `killed`."""
 
-    def __init__(self, task: Task, start_timeout: float, notify: Callable[[], None]) -> None:
+    def __init__(
+        self, task: Task, start_timeout: float, notify: Callable[[], None], clock: Clock = time
+    ) -> None:
         self.task = task
-        self.try_number = task.state.try_number
-        self.events: deque[Event] = deque(task.state.try_attempts)
+        self.events: deque[Event] = deque(map(Output, task.state.try_attempts))
         self.killed = False
-        self.finished = False
-        self.sighting: Sighting | None = None
-        self._notify = notify
+        self._try = task.state.try_number
         self._start_timeout = start_timeout
-        self._standing: steps.Standing | None = None
-        self._slot: Slot | None = None
-        self._attempt = task.state.attempt
-        """The attempt that may still hold a slot or a machine. It may be an earlier try's."""
-        self._stale = False
-        self._log_chunks = 0
-        self._yield_asked = False
-        self._starting_since: float | None = None
-        self._waiting: tuple[str, float, float | None] = "", 0, None
+        self._notify = notify
+        self._clock = clock
+        self._held = _Held(task.state.attempt) if task.state.attempt else None
+        self._standing = steps.Standing()
+        self._counted = 0
+        """How many of the journal's records the stage's progress is known to include."""
+        self._wait: _Wait | None = None
+        self._stale = self._done = False
 
-    def claim(self, target: WorkerTarget | None) -> Claim:
-        reason, _, said = self._waiting
-        waiting = shorten(reason, 200) if said is not None and self.sighting else ""
-        return Claim(self.task, self._holds_slot(), self._starting_since, target, waiting)
+    @property
+    def phase(self) -> Phase:
+        held = self._held
+        if self._done or held is None:
+            return Phase.DONE if self._done else Phase.DECIDING
+        if held.attempt.close or held.attempt.start:
+            return Phase.STOPPING if held.attempt.close else Phase.RUNNING
+        return Phase.STARTING if held.slot and held.slot.granted else Phase.QUEUED
 
-    def hear_ledger(
-        self, standing: steps.Standing, slots: dict[str, Slot], why_waiting: Callable[[], str]
-    ) -> bool:
+    @property
+    def waiting_for(self) -> str:
+        """What has kept an attempt from starting for a while, though it has a slot."""
+        wait = self._wait if self.phase is Phase.STARTING and self._held and self._held.sighting else None
+        return shorten(wait.event.reason, 200) if wait and wait.told is not None else ""
+
+    def hear_progress(self, standing: steps.Standing, *, stored: bool) -> bool:
+        """Whether the task can now move on. `stored` says that the ledger holds this task's counts."""
+        was_counted, self._standing = self._is_counted, standing
+        self._counted = self.task.position if stored else self._counted
+        return self.phase is Phase.DECIDING and self._is_counted and not was_counted
+
+    def claim(self, workers: int) -> Claim:
+        return Claim(
+            self.task, self._holds_slot(), workers, self._held.starting_since if self._held else None
+        )
+
+    def hear_slots(self, ledger: SlotsLedger, why_waiting: Callable[[str], str]) -> bool:
         """Whether the task can now move on."""
-        first, self._standing = self._standing is None, standing
-        attempt, had = self._attempt, self._slot
-        self._slot = slots.get(self.task.ref(attempt.number).id) if attempt else None
-        if attempt and attempt.close and self._slot is None and self._has_ended():
-            self._attempt, self.sighting = None, None
+        if (held := self._held) is None:
+            return False
+        had, held.slot = held.slot, ledger.slots.get(self._id(held))
+        if held.cleared_up and held.slot is None:
+            self._held = None
             return True
-        if self._slot and not self._slot["granted"]:
-            self._stale |= bool(had and had["granted"])  # Another watcher has seen it end.
-            self.wait(why_waiting())
-        return first
+        held.too_large = bool(held.slot and not held.slot.granted and is_too_large(ledger, held.slot))
+        if held.slot and not held.slot.granted:
+            self._stale |= bool(had and had.granted)  # Another watcher has seen it end.
+            self.wait(Waiting(why_waiting(held.slot.plan)))
+        return False
 
     def launch(self) -> Launch | None:
-        attempt, state = self._attempt, self.task.state
-        if attempt is None or state.job is None or self._has_ended():
+        held, job, phase = self._held, self.task.state.job, self.phase
+        if held is None or job is None or held.cleared_up or phase in (Phase.QUEUED, Phase.DONE):
             return None
-        if not (attempt.close or attempt.start or self._may_start()):
+        if phase is Phase.STARTING and self._must_make_way(held):
             return None
+        want = held.attempt.want
         return Launch(
-            self.task.ref(attempt.number),
+            self.task.ref(held.attempt.number),
             self.task.plan,
-            state.job,
-            attempt.want["memory"],
-            attempt.want["at"],
-            attempt.want["barren_losses"],
-            started=attempt.start is not None,
-            stopping=attempt.close is not None,
+            job,
+            want.memory,
+            want.at,
+            want.barren_losses,
+            started=held.attempt.start is not None,
+            stopping=phase is Phase.STOPPING,
             vault=self.task.vault,
         )
 
-    def see(self, launch: Launch, sighting: Sighting) -> None:
-        if launch.stopping and sighting.state == "ended":
-            sighting = Sighting("ended", cause=Cause.STOPPED)
-        self.sighting = sighting
-        if not (launch.started or launch.stopping) and sighting.state != "ended":
-            self.wait(sighting.detail or "the worker to start")
-            self._starting_since = 0 if sighting.state == "queued" else self._starting_since or time.time()
+    def see(self, sighting: Sighting) -> None:
+        """What the back end says of this pass's `launch`."""
+        held, phase = self._held, self.phase
+        assert held is not None
+        held.sighting, held.cleared_up = sighting, phase is Phase.STOPPING and sighting.state == "ended"
+        if phase is Phase.STARTING and sighting.state != "ended":
+            self.wait(Waiting(sighting.detail or "the worker to start"))
+            queued = sighting.state == "queued"
+            held.starting_since = 0 if queued else held.starting_since or self._clock.time()
 
     def is_due(self, heartbeats: Heartbeats) -> bool:
         """Whether `advance` has anything to do. It costs no request."""
-        state, attempt = self.task.state, self._attempt
-        if self._stale or attempt is None:
-            ready = self._standing is not None and (self._standing.halted or time.time() >= state.retry_at)
-            if not ready and state.retry_at > time.time():
-                self.wait(f"retry_delay, until {time.strftime('%H:%M:%S UTC', time.gmtime(state.retry_at))}")
-            return bool(self._stale or self.killed or ready or state.ended)
-        if attempt.close:
+        state, held, phase = self.task.state, self._held, self.phase
+        if phase is Phase.DONE or self._stale:
+            return phase is not Phase.DONE
+        if held is None:
+            delayed = self._clock.time() < state.retry_at and not self._standing.halted
+            if delayed:
+                self.wait(Waiting("retry_delay", until=state.retry_at))
+            return bool(self.killed or state.ended or (self._is_counted and not delayed))
+        if phase is Phase.STOPPING:
             return False
-        marks = heartbeats.running.get(self.task.ref(attempt.number).id, {})
-        if marks.get("log", 0) > self._log_chunks:
-            self._log_chunks = marks["log"]
-            self.emit(attempt.number)
-        return (
-            marks.get("journal", 0) > self.task.position
-            or self._must_yield(attempt)
-            or self._reason_to_close(attempt, heartbeats) is not None
+        written = heartbeats.running.get(self._id(held)) or Written()
+        if written.log > held.log_chunks:
+            held.log_chunks = written.log
+            self._emit(Output(held.attempt.number))
+        return bool(
+            written.journal > self.task.position
+            or self._must_ask_to_yield(held)
+            or self._closing(held, heartbeats)
         )
 
     def advance(self, heartbeats: Heartbeats) -> None:
+        """Read the journal's news, and append the record that is due, if one is."""
         self._stale = True  # Until this has gone through: a write that raised may have been applied.
         for record in self.task.new_records():
-            self._narrate(record)
-        state = self.task.state
-        if state.try_number != self.try_number:
-            self.finish(
-                Verdict(steps.RETRY, "superseded", f"Try {state.try_number} has taken this task over.")
-            )
-        elif attempt := state.open_attempt:
-            if closing := self._reason_to_close(attempt, heartbeats):
-                return self._append(closing)
-            if self._must_yield(attempt):
-                self.task.store.create(self.task.ref(attempt.number).yield_flag, b"")
-                self._yield_asked = True
-        elif self._attempt is None:
-            return self._conclude_or_want()
-        self._stale = False
-        return None
+            self._note(record)
+        if due := self._next_record(heartbeats):
+            if not self.task.append(due):
+                return
+            self._note(due)
+        self._stale, state = False, self.task.state
+        if state.try_number != self._try:
+            self.finish(steps.superseded(state))
+        elif self.phase is Phase.DECIDING and state.ended:
+            self.finish(state.ended)
+        elif self.phase is Phase.DECIDING and self.killed:
+            self._done = True
+        elif self._held and self._must_ask_to_yield(self._held):
+            self.task.store.create(self.task.ref(self._held.attempt.number).yield_flag, b"")
+            self._held.yield_asked = True
 
-    def wait(self, reason: str) -> None:
-        """Say what the task waits for, once that has lasted a moment, and again now and then."""
-        now = time.monotonic()
-        known, since, said = self._waiting
-        if reason != known:
-            since, said = (now if said is not None or not known else since), None
-        if now - since >= _QUIET_SECONDS and (said is None or now - said >= _REMIND_SECONDS):
-            self.emit(f"Waiting for {reason.rstrip('.')}.")
-            said = now
-        self._waiting = reason, since, said
+    def wait(self, event: Waiting) -> None:
+        """Tell what the task waits for, once it has waited a moment, and again now and then."""
+        now, wait = self._clock.monotonic(), self._wait
+        if wait is None or wait.event != event:
+            wait = self._wait = _Wait(event, wait.since if wait and wait.told is None else now)
+        if now - wait.since >= _QUIET_SECONDS and (wait.told is None or now - wait.told >= _REMIND_SECONDS):
+            wait.told = now
+            self._emit(event)
 
-    def emit(self, event: Event) -> None:
+    def finish(self, end: End) -> None:
+        self._done = True
+        self._emit(end)
+
+    @property
+    def _is_counted(self) -> bool:
+        return self._counted == self.task.position
+
+    def _id(self, held: _Held) -> str:
+        return self.task.ref(held.attempt.number).id
+
+    def _emit(self, event: Event) -> None:
         self.events.append(event)
         self._notify()
 
-    def finish(self, verdict: Verdict) -> None:
-        self.finished = True
-        self.emit(verdict)
+    def _next_record(self, heartbeats: Heartbeats) -> Record | None:
+        state, held = self.task.state, self._held
+        if state.try_number != self._try or self.phase is Phase.STOPPING:
+            return None
+        if held:
+            return self._closing(held, heartbeats)
+        if state.ended or self.killed or not self._is_counted:
+            return None
+        return steps.next_record(state, self._standing, self.task.plan.calls, self._clock.time())
 
-    def _conclude_or_want(self) -> None:
-        state = self.task.state
-        if state.ended:
-            self.finish(Verdict(state.ended["verdict"], state.ended["cause"], state.ended["message"]))
-        elif self.killed:
-            self.finished = True
-        elif self._standing and (
-            record := steps.next_record(state, self._standing, self.task.plan.calls, time.time())
-        ):
-            return self._append(record)
-        self._stale = False
+    def _note(self, record: Record) -> None:
+        attempt = self.task.state.attempt
+        if attempt is None or self.task.state.try_number != self._try:
+            return
+        if isinstance(record, Want):
+            self._held, self._wait = _Held(attempt), None
+        elif isinstance(record, Start):
+            self._emit(Started(attempt.want, record.machine))
+        elif isinstance(record, Close):
+            if attempt.start:
+                self._emit(Output(attempt.number))
+            self._emit(record)
+
+    def _closing(self, held: _Held, heartbeats: Heartbeats) -> Close | None:
+        """Why an open attempt must end now, if it must."""
+        if self.killed:
+            return Close(Cause.STOPPED, "the task was cleared or marked in Airflow")
+        if (fault := heartbeats.done.get(self._id(held))) is not None:
+            return Close(Cause.FATAL if fault else Cause.LOST, fault or "its worker ended")
+        if held.sighting and held.sighting.state == "ended":
+            return Close(held.sighting.cause, held.sighting.detail)
+        if held.attempt.start is None:
+            return self._reason_not_to_start(held)
+        if heartbeats.is_silent(held.attempt.start.by):
+            return Close(Cause.LOST, f"it showed no sign of life for {SILENCE_SECONDS} s")
         return None
 
-    def _append(self, record: Record) -> None:
-        if self.task.append(record):
-            self._narrate(record)
-            self._stale = False
-            if record["kind"] == "end":
-                self._conclude_or_want()
-
-    def _narrate(self, record: Record) -> None:
-        attempt = self.task.state.attempt
-        if attempt is None or self.task.state.try_number != self.try_number:
-            return
-        if record["kind"] == "want":
-            self._attempt, self._slot, self.sighting, self._starting_since = attempt, None, None, None
-            self._log_chunks, self._yield_asked, self._waiting = 0, False, ("", 0, None)
-        elif record["kind"] == "start":
-            self.emit(_started(attempt, record["machine"]))
-        elif record["kind"] == "close":
-            if attempt.start:
-                self.emit(attempt.number)
-            if record["cause"] != Cause.FINISHED:
-                self.emit(f"The attempt ended ({record['cause']}): {record['detail']}")
-            if self.sighting and self.sighting.state == "ended":
-                self.sighting = None  # The driver has yet to hear that it should clear up.
-
-    def _reason_to_close(self, attempt: Attempt, heartbeats: Heartbeats) -> Record | None:
-        if self.killed:
-            return steps.close(Cause.STOPPED, "the task was cleared or marked in Airflow")
-        fault = heartbeats.done.get(self.task.ref(attempt.number).id)
-        if fault is not None:
-            return steps.close(Cause.FATAL if fault else Cause.LOST, fault or "its worker ended")
-        if self.sighting and self.sighting.state == "ended":
-            return steps.close(self.sighting.cause, self.sighting.detail)
-        if attempt.start:
-            silent = heartbeats.is_silent(attempt.start["by"])
-            return (
-                steps.close(Cause.LOST, f"it showed no sign of life for {SILENCE_SECONDS} s")
-                if silent
-                else None
+    def _reason_not_to_start(self, held: _Held) -> Close | None:
+        if held.too_large:
+            cause = (
+                "One call needs more than the whole capacity, as last defined. Enlarge it, or ask for less."
             )
-        return self._reason_not_to_start()
-
-    def _reason_not_to_start(self) -> Record | None:
-        if self._slot and self._slot.get("too_large"):
-            return steps.close(
-                Cause.FATAL,
-                "One call needs more than the whole capacity, as last defined. Enlarge it, or ask for less.",
-            )
-        if self._standing and self._standing.halted:
-            return steps.close(Cause.YIELDED, "the stage starts no more calls")
-        if self._slot and self._slot["yield"]:
-            return steps.close(Cause.YIELDED, "the stage must give up a worker")
-        since = self._slot and self._slot["starting_since"]
-        if (
-            since
-            and self.sighting
-            and self.sighting.state != "queued"
-            and time.time() - since > self._start_timeout
-        ):
-            return steps.close(
+            return Close(Cause.FATAL, cause)
+        if self._must_make_way(held):
+            why = "starts no more calls" if self._standing.halted else "must give up a worker"
+            return Close(Cause.YIELDED, f"the stage {why}")
+        since = held.slot.starting_since if held.slot else None
+        overdue = since and self._clock.time() - since > self._start_timeout
+        if overdue and self._wait and held.sighting and held.sighting.state != "queued":
+            return Close(
                 Cause.EXPIRED,
                 f"The task did not start within start_timeout ({self._start_timeout:g} s). "
-                f"It was waiting for {self._waiting[0]}.",
+                f"It was waiting for {self._wait.event.reason}.",
             )
         return None
 
-    def _may_start(self) -> bool:
-        return bool(self._slot and self._slot["granted"] and not self._slot["yield"])
+    def _must_make_way(self, held: _Held) -> bool:
+        return bool(self._standing.halted or (held.slot and held.slot.must_yield))
 
-    def _must_yield(self, attempt: Attempt) -> bool:
-        return bool(attempt.start and self._slot and self._slot["yield"] and not self._yield_asked)
-
-    def _has_ended(self) -> bool:
-        """The journal is closed, and the driver has cleared up."""
-        return self.sighting is not None and self.sighting.cause == Cause.STOPPED
+    def _must_ask_to_yield(self, held: _Held) -> bool:
+        return self.phase is Phase.RUNNING and self._must_make_way(held) and not held.yield_asked
 
     def _holds_slot(self) -> bool:
-        attempt = self._attempt
-        if attempt is None or attempt.close is None:
-            return attempt is not None
+        held = self._held
+        if held is None or held.attempt.close is None:
+            return held is not None
         # A worker closes its own attempt only after its calls have stopped.
-        return not (self._has_ended() or attempt.start is None or attempt.start["by"] == attempt.close["by"])
-
-
-def _started(attempt: Attempt, machine: str) -> str:
-    want = attempt.want
-    resumed = sum(past["checkpoint"] is not None for past in want["past"].values())
-    return (
-        f"Running {count_text(len(want['calls']), 'call')} on {machine}"
-        + (f" with {size_text(want['memory'])} of memory" if want["memory"] else "")
-        + (f", resuming {resumed} from a checkpoint." if resumed else ".")
-    )
+        start = held.attempt.start
+        has_stopped = held.cleared_up or start is None or start.by == held.attempt.close.by
+        # The next to get the slot must know of this attempt's failures, which may halt the stage.
+        return not (has_stopped and self._is_counted)

@@ -12,19 +12,23 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cache, partial
 
 from stagewise.engine.driver import Driver, Sighting, Site
+from stagewise.engine.events import Waiting
 from stagewise.engine.heartbeats import Heartbeats
-from stagewise.engine.ledgers import slots
-from stagewise.engine.ledgers.ledger import Ledger, Sheet
+from stagewise.engine.ledgers import progress, slots
+from stagewise.engine.ledgers.admit import SlotsLedger
+from stagewise.engine.ledgers.ledger import Ledger
 from stagewise.engine.ledgers.worker_target import read_target
 from stagewise.engine.orphans import Orphans
 from stagewise.engine.tasks import steps
-from stagewise.engine.tracker import Pursuit, Verdict
+from stagewise.engine.tracker import Phase, Tracker
+from stagewise_worker.common.clock import Clock
 from stagewise_worker.common.errors import ConfigError, StoreError, StoreUnavailable
-from stagewise_worker.protocol.journal import Cause
+from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.protocol.records import Cause
 from stagewise_worker.stores.base import Store
 
 _LINGER_SECONDS = 30
@@ -33,17 +37,26 @@ _log = logging.getLogger(__name__)
 
 
 class Watcher:
-    def __init__(self, store: Store, installation: str, make_driver: Callable[[Site], Driver]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        installation: str,
+        make_driver: Callable[[Site], Driver],
+        clock: Clock = time,
+        pool: Executor | None = None,
+    ) -> None:
+        self._clock = clock
         self._id = uuid.uuid4().hex[:12]
         self._store = store
-        self._pool = ThreadPoolExecutor(16, "stagewise-watcher")
-        self._heartbeats = Heartbeats(store, installation, self._pool)
+        self._pool = pool or ThreadPoolExecutor(16, "stagewise-watcher")
+        self._heartbeats = Heartbeats(store, installation, self._pool, self._clock)
         self._heartbeats_by_installation = {installation: self._heartbeats}
         self._wake = threading.Event()
         self._driver = make_driver(Site(store, installation, self._heartbeats, self._pool, self._wake.set))
         self._lock = threading.Lock()
-        self._pursuits: dict[Pursuit, str] = {}
-        self._ledgers: dict[str, tuple[Ledger, Orphans]] = {}
+        self._trackers: dict[Tracker, str] = {}
+        self._ledgers: dict[str, tuple[Ledger[SlotsLedger], Orphans]] = {}
+        self._progress: dict[PlanFolder, Ledger[progress.Progress]] = {}
         self._faults: dict[object, float] = {}
         self._closed = False
         self._next_poll = self._passed = 0.0
@@ -53,27 +66,27 @@ class Watcher:
         # A thread starts with an empty context, so its log lines go to no one trigger's task.
         threading.Thread(target=self._watch, name="stagewise-watcher", daemon=True).start()
 
-    def add(self, pursuit: Pursuit) -> bool:
+    def add(self, tracker: Tracker) -> bool:
         """False if this watcher has ended for want of work."""
-        assert pursuit.task.state.job is not None
+        assert tracker.task.state.job is not None
         with self._lock:
             if self._closed:
                 return False
-            self._pursuits[pursuit] = slots.ledger_key(pursuit.task.folder, pursuit.task.state.job)
+            self._trackers[tracker] = slots.ledger_key(tracker.task.folder, tracker.task.state.job)
         self._wake.set()
         return True
 
-    def drop(self, pursuit: Pursuit) -> None:
+    def drop(self, tracker: Tracker) -> None:
         """Stop following a task, and leave its work running."""
         with self._lock:
-            self._pursuits.pop(pursuit, None)
+            self._trackers.pop(tracker, None)
 
     def step(self) -> None:
         """Listen for news, and make a pass if there is any, or if a second has gone by."""
-        woken, now = self._wake.is_set(), time.monotonic()
+        woken, now = self._wake.is_set(), self._clock.monotonic()
         self._wake.clear()
         with self._lock:
-            pursuits = dict(self._pursuits)
+            trackers = dict(self._trackers)
         try:
             if now >= self._next_poll:
                 self._next_poll = now + self._store.pace
@@ -81,85 +94,102 @@ class Watcher:
                     sum(heartbeats.poll() for heartbeats in self._heartbeats_by_installation.values()) > 0
                 )
             if woken or self._again or now - self._passed >= 1:
-                self._passed, self._again = now, self._pass(pursuits)
+                self._passed, self._again = now, self._pass(trackers)
             self._faults.pop(self, None)
         except Exception as error:
             self._next_poll, self._passed, self._again = now + 1, now, False
-            self._suffer(self, list(pursuits), error)
+            self._suffer(self, list(trackers), error)
 
     def _watch(self) -> None:
-        busy = time.monotonic()
-        while self._is_needed(time.monotonic() - busy):
+        busy = self._clock.monotonic()
+        while self._is_needed(self._clock.monotonic() - busy):
             cpu = time.thread_time()
-            busy = time.monotonic() if self._pursuits else busy
+            busy = self._clock.monotonic() if self._trackers else busy
             self.step()
             # However many tasks there are, leave most of the interpreter to the triggerer's event loop.
             time.sleep(min(1, 2 * (time.thread_time() - cpu)))
-            self._wake.wait(self._store.pace / 10 if self._again else self._next_poll - time.monotonic())
+            self._wake.wait(
+                self._store.pace / 10 if self._again else self._next_poll - self._clock.monotonic()
+            )
         self._driver.close()
         self._pool.shutdown(wait=False)
 
     def _is_needed(self, idle: float) -> bool:
         with self._lock:
             exiting = not threading.main_thread().is_alive()
-            self._closed = exiting or (not self._pursuits and idle > _LINGER_SECONDS)
+            self._closed = exiting or (not self._trackers and idle > _LINGER_SECONDS)
         return not self._closed
 
-    def _pass(self, pursuits: dict[Pursuit, str]) -> bool:
+    def _pass(self, trackers: dict[Tracker, str]) -> bool:
         """Whether another pass should follow at once."""
-        due = [pursuit for pursuit in pursuits if not pursuit.finished and pursuit.is_due(self._heartbeats)]
+        due = [tracker for tracker in trackers if tracker.is_due(self._heartbeats)]
         again = any(list(self._pool.map(self._advance, due)))
-        by_ledger: dict[str, list[Pursuit]] = defaultdict(list, {key: [] for key in self._ledgers})
-        for pursuit, key in pursuits.items():
-            if pursuit.finished:
-                self.drop(pursuit)
+        by_ledger: dict[str, list[Tracker]] = defaultdict(list, {key: [] for key in self._ledgers})
+        for tracker, key in trackers.items():
+            if tracker.phase is Phase.DONE:
+                self.drop(tracker)
             else:
-                by_ledger[key].append(pursuit)
+                by_ledger[key].append(tracker)
+        active = [tracker for members in by_ledger.values() for tracker in members]
+        again |= self._count(active)
         for key, members in by_ledger.items():
             again |= self._settle(key, members)
-        return self._drive([pursuit for members in by_ledger.values() for pursuit in members]) or again
+        return self._drive(active) or again
 
-    def _advance(self, pursuit: Pursuit) -> bool:
-        position = pursuit.task.position
+    def _advance(self, tracker: Tracker) -> bool:
+        position = tracker.task.position
         try:
-            pursuit.advance(self._heartbeats)
-            self._faults.pop(pursuit, None)
+            tracker.advance(self._heartbeats)
+            self._faults.pop(tracker, None)
         except Exception as error:
-            self._suffer(pursuit, [pursuit], error)
-        return pursuit.task.position != position
+            self._suffer(tracker, [tracker], error)
+        return tracker.task.position != position
 
-    def _settle(self, key: str, members: list[Pursuit]) -> bool:
-        if key not in self._ledgers:
-            self._ledgers[key] = (
-                Ledger(self._store, key, slots.EMPTY),
-                Orphans(self._store, self._heartbeats_of),
+    def _count(self, trackers: list[Tracker]) -> bool:
+        by_plan: dict[PlanFolder, list[Tracker]] = defaultdict(list)
+        for tracker in trackers:
+            by_plan[tracker.task.folder].append(tracker)
+        self._progress = {
+            folder: self._progress.get(folder)
+            or Ledger(self._store, folder.progress, progress.Progress, self._clock)
+            for folder in by_plan
+        }
+        again = False
+        for folder, members in by_plan.items():
+            waiting = {tracker.task: tracker.waiting_for for tracker in members}
+            elastic = any(task.state.job and task.state.job.elastic for task in waiting)
+            target = read_target(self._store, folder) if elastic else None
+            ledger = self._progress[folder]
+            stored = ledger.update(
+                partial(progress.enter, waiting=waiting, target=target, now=self._clock.time())
             )
+            standing = ledger.latest.standing
+            again |= (
+                sum(tracker.hear_progress(standing, stored=bool(stored)) for tracker in members) > 0
+                or not stored
+            )
+        return again
+
+    def _settle(self, key: str, members: list[Tracker]) -> bool:
+        if key not in self._ledgers:
+            orphans = Orphans(self._store, self._heartbeats_of, self._clock)
+            self._ledgers[key] = Ledger(self._store, key, SlotsLedger, self._clock), orphans
         ledger, orphans = self._ledgers[key]
-        elastic = {p.task.folder for p in members if p.task.state.job and p.task.state.job.elastic}
-        targets = {folder: read_target(self._store, folder) for folder in elastic}
-        claims = [pursuit.claim(targets.get(pursuit.task.folder)) for pursuit in members]
-        sheet = ledger.update(
-            lambda sheet: slots.reconcile(sheet, self._id, claims, orphans.freed, time.time())
+        claims = [tracker.claim(self._progress[tracker.task.folder].latest.workers) for tracker in members]
+        stored = ledger.update(
+            lambda each: slots.reconcile(each, self._id, claims, orphans.freed, self._clock.time())
         )
-        if sheet is None:
+        if stored is None:
             return True
         if not members:
             del self._ledgers[key]
             return False
-        orphans.review(sheet)
-        return self._announce(sheet, members)
+        orphans.review(stored)
+        why_waiting = cache(partial(slots.why_waiting, stored))
+        return sum(tracker.hear_slots(stored, why_waiting) for tracker in members) > 0
 
-    def _announce(self, sheet: Sheet, members: list[Pursuit]) -> bool:
-        standing = cache(lambda id: slots.standing(sheet["plans"][id]))
-        why_waiting = cache(lambda id: slots.why_waiting(sheet, id))
-        changed = False
-        for pursuit in members:
-            id = pursuit.task.folder.id
-            changed |= pursuit.hear_ledger(standing(id), sheet["slots"], lambda: why_waiting(id))  # noqa: B023
-        return changed
-
-    def _drive(self, pursuits: list[Pursuit]) -> bool:
-        launches = {pursuit: launch for pursuit in pursuits if (launch := pursuit.launch())}
+    def _drive(self, trackers: list[Tracker]) -> bool:
+        launches = {tracker: launch for tracker in trackers if (launch := tracker.launch())}
         unstarted = [launch for launch in launches.values() if not (launch.started or launch.stopping)]
         try:
             sightings = self._driver.sync(list(launches.values()))
@@ -173,32 +203,31 @@ class Watcher:
             _log.warning("The back end failed; trying again.", exc_info=True)
             trouble = Sighting("starting", f"the back end, which failed with {type(error).__name__}: {error}")
             sightings = dict.fromkeys((launch.id for launch in unstarted), trouble)
-        for pursuit, launch in launches.items():
+        for tracker, launch in launches.items():
             if launch.id in sightings:
-                pursuit.see(launch, sightings[launch.id])
+                tracker.see(sightings[launch.id])
         return any(sighting.state == "ended" for sighting in sightings.values())
 
     def _heartbeats_of(self, installation: str) -> Heartbeats:
         """A capacity may be shared with another installation, whose workers report elsewhere."""
         if installation not in self._heartbeats_by_installation:
-            self._heartbeats_by_installation[installation] = Heartbeats(self._store, installation, self._pool)
+            self._heartbeats_by_installation[installation] = Heartbeats(
+                self._store, installation, self._pool, self._clock
+            )
             self._heartbeats_by_installation[installation].poll()
         return self._heartbeats_by_installation[installation]
 
-    def _suffer(self, source: object, pursuits: list[Pursuit], error: Exception) -> None:
+    def _suffer(self, source: object, trackers: list[Tracker], error: Exception) -> None:
         """Wait out a passing fault. Any other ends the try; running calls go on, and their outcomes count."""
-        lasted = time.monotonic() - self._faults.setdefault(source, time.monotonic())
+        lasted = self._clock.monotonic() - self._faults.setdefault(source, self._clock.monotonic())
         if isinstance(error, StoreUnavailable):
             self._heartbeats.excuse_silence()
-        if not isinstance(error, StoreError) and pursuits:
+        if not isinstance(error, StoreError) and trackers:
             _log.error("A fault in stagewise's watcher.", exc_info=error)
-        for pursuit in pursuits:
+        for tracker in trackers:
             if isinstance(error, StoreUnavailable) and lasted < _PATIENCE_SECONDS:
-                pursuit.wait(f"the store: {error}")
-            elif not pursuit.finished:
-                lasting = isinstance(error, StoreError) and not isinstance(error, StoreUnavailable)
-                pursuit.finish(
-                    Verdict(steps.FAILED if lasting else steps.RETRY, "store", f"{error!s}" or repr(error))
-                )
-                self._faults.pop(pursuit, None)
-                self.drop(pursuit)
+                tracker.wait(Waiting(f"the store: {error}"))
+            elif tracker.phase is not Phase.DONE:
+                tracker.finish(steps.after_fault(error))
+                self._faults.pop(tracker, None)
+                self.drop(tracker)

@@ -8,38 +8,62 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 
-from stagewise.engine.ledgers import slots
 from stagewise.engine.tasks import steps
 from stagewise.engine.tasks.task import load_job, load_plan
 from stagewise.execution.reusable import Publisher
-from stagewise.report.build import Report, build_report, report_key
-from stagewise.report.digest import Digest, TracedTask
+from stagewise.report.build import Sources, build_report
+from stagewise.report.digest import TracedTask
 from stagewise.report.failures import why_unfinished
+from stagewise.report.schema import Digest, Report
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import count_text, size_text
-from stagewise_worker.protocol.documents import Job, Manifest, Outcome, Plan
-from stagewise_worker.protocol.journal import Cause
+from stagewise_worker.protocol.codec import encode, find_intact
+from stagewise_worker.protocol.documents import Job, Manifest, Plan, Renewed, Shape
 from stagewise_worker.protocol.layout import PlanFolder, fleet_key, live_folder
+from stagewise_worker.protocol.outcomes import CallError, Parts, Passed, Result
+from stagewise_worker.protocol.records import Cause
 from stagewise_worker.stores import is_folder
-from stagewise_worker.stores.base import Store, to_json
+from stagewise_worker.stores.base import Store
 from stagewise_worker.values.results import page_key
 
 PAGE_SIZE = 1000
 _READERS = 16
 
 
-@dataclass
-class Summary:
+@dataclass(frozen=True)
+class Collection:
+    """A stage's outcomes, in stored pages. Until `publish`, nobody can find them."""
+
+    store: Store
+    folder: PlanFolder
+    key: str
+    manifest: Manifest
     plan: Plan
     job: Job
     """The newest that any task ran with."""
-    counts: Counter[str] = field(default_factory=Counter)
-    modules: set[str] = field(default_factory=set)
-    newest: float = 0
-    report: Report = field(default_factory=dict)
+    counts: Counter[str]
+    report: Report
+    published: dict[str, int]
+    """By path, the calls that kept a file in a folder which Airflow should see too."""
+
+    def store_report(self) -> Report | None:
+        """Leave the report for the tab, and give the one that it replaces."""
+        before = find_intact(Report, self.store, self.folder.report)
+        self.store.put(self.folder.report, encode(self.report))
+        return before
+
+    def publish(self) -> str:
+        for url, index in self.published.items():
+            if self.store.open_other(posixpath.dirname(url)).stat(posixpath.basename(url)) is None:
+                raise ConfigError(
+                    f"Call {index} kept a file at {url}, and Airflow finds none there, so its machine does not "
+                    "share that folder. Use a gs:// URL, or a volume that both mount at that path."
+                )
+        self.store.put(self.key, self.manifest.to_bytes())
+        return self.key
 
     def headline(self) -> str:
         counts = self.counts
@@ -61,12 +85,32 @@ class Summary:
             example = group["examples"][0]
             lines.append(f"{group['count']:,} x {group['error']}")
             lines.append(
-                f"    such as {steps.call_label(example['call'], example)}, in task {example['task']}"
+                f"    such as {steps.call_label(example['call'], example['arguments'])}, in task {example['task']}"
             )
             if tracebacks:
                 lines += [f"    {line}" for line in group["traceback"].splitlines()]
         hidden = self.counts["failed"] - sum(group["count"] for group in groups)
         return lines + [f"{hidden:,} x other causes"] * bool(hidden)
+
+
+def gather(store: Store, folder: PlanFolder) -> Collection:
+    """Stop what still runs, write the pages of a manifest, and offer the outcomes to `reuse`."""
+    plan, key = load_plan(store, folder.plan), f"{folder.manifests}{time.time_ns()}-{uuid.uuid4().hex[:8]}"
+    seen = _Seen(store, plan, load_job(store, plan.job), Publisher(store, folder, plan))
+    results = (result for task in _settled_tasks(store, folder) for result in seen.take(task))
+    length, failed_pages = 0, []
+    while page := list(islice(results, PAGE_SIZE)):
+        store.put(page_key(key, length // PAGE_SIZE), encode(page))
+        failed_pages += [length // PAGE_SIZE] * any(isinstance(each, (Passed, CallError)) for each in page)
+        length += len(page)
+    seen.reusable.flush()
+    _drop_drafts(store, folder, plan.installation, seen.output_folders)
+    renewed = [Renewed(job, calls) for job, calls in seen.renewed.items()]
+    manifest = Manifest(
+        length, PAGE_SIZE, seen.shape, failed_pages, sorted(seen.modules), seen.counts, renewed
+    )
+    report = build_report(Sources(folder, plan, seen.job), seen.digests, time.time())
+    return Collection(store, folder, key, manifest, plan, seen.job, seen.counts, report, seen.published)
 
 
 def _settled_tasks(store: Store, folder: PlanFolder) -> Iterator[TracedTask]:
@@ -83,99 +127,58 @@ def _settled_tasks(store: Store, folder: PlanFolder) -> Iterator[TracedTask]:
             yield from pool.map(settled, group)
 
 
-class Collection:
-    """Writes a manifest's pages as it reads. Until `publish`, nobody can find them."""
+def _drop_drafts(store: Store, folder: PlanFolder, installation: str, output_folders: set[str]) -> None:
+    publications = folder.publication("").rpartition("/")[0] + "/"
+    for prefix in (folder.path + "/", publications, live_folder(installation), fleet_key(installation, "")):
+        store.drop_drafts(prefix)
+    for url in output_folders:
+        store.open_other(url).drop_drafts("", below=False)
 
-    def __init__(self, store: Store, folder: PlanFolder) -> None:
-        plan: Plan = load_plan(store, folder.plan)
-        self.summary = Summary(plan, load_job(store, plan.job))
-        self._store = store
-        self._key = f"{folder.manifests}{time.time_ns()}-{uuid.uuid4().hex[:8]}"
-        self._shape = "calls" if plan.mapped else "value"
-        self._length = 0
-        self._failed_pages: list[int] = []
-        self._folder = folder
-        self._digests: list[Digest] = []
-        self._renewed: dict[str, list[int]] = defaultdict(list)
-        self._published: dict[str, int] = {}
-        self._output_folders: set[str] = set()
-        self._reusable = Publisher(store, folder, plan)
-        entries = (entry for task in _settled_tasks(store, folder) for entry in self._entries(task))
-        while page := list(islice(entries, PAGE_SIZE)):
-            number = self._length // PAGE_SIZE
-            store.put(page_key(self._key, number), to_json(page))
-            self._length += len(page)
-            self._failed_pages += [number] * any(isinstance(entry, dict) for entry in page)
-        self._reusable.flush()
-        self._drop_drafts()
-        self.summary.report = build_report(
-            folder, plan, self.summary.job, self._digests, slots.EMPTY, time.time()
-        )
 
-    def store_report(self) -> Report | None:
-        """Leave the report for the tab, and give the one that it replaces."""
-        before: Report | None = self._store.find_intact_json(report_key(self._folder))
-        self._store.put(report_key(self._folder), to_json(self.summary.report))
-        return before
+class _Seen:
+    """What the tasks that have been read add up to."""
 
-    def publish(self) -> str:
-        for url, index in self._published.items():
-            if self._store.open_other(posixpath.dirname(url)).stat(posixpath.basename(url)) is None:
-                raise ConfigError(
-                    f"Call {index} kept a file at {url}, and Airflow finds none there, so its machine does not "
-                    "share that folder. Use a gs:// URL, or a volume that both mount at that path."
-                )
-        modules = sorted(self.summary.modules)
-        renewed = [[job, calls] for job, calls in self._renewed.items()]
-        manifest = Manifest(
-            self._length, PAGE_SIZE, self._shape, self._failed_pages, modules, self.summary.counts, renewed
-        )
-        self._store.put(self._key, manifest.to_bytes())
-        return self._key
+    def __init__(self, store: Store, plan: Plan, job: Job, reusable: Publisher) -> None:
+        self.job, self.reusable = job, reusable
+        self.shape = Shape.CALLS if plan.mapped else Shape.VALUE
+        self.counts: Counter[str] = Counter()
+        self.modules: set[str] = set()
+        self.digests: list[Digest] = []
+        self.renewed: dict[str, list[int]] = defaultdict(list)
+        self.published: dict[str, int] = {}
+        self.output_folders: set[str] = set()
+        self._store, self._newest = store, 0.0
 
-    def _drop_drafts(self) -> None:
-        self._store.drop_drafts(self._folder.path + "/")
-        self._store.drop_drafts(self._folder.publication("").rpartition("/")[0] + "/")
-        installation = self.summary.plan.installation
-        for shared in (live_folder(installation), fleet_key(installation, "")):
-            self._store.drop_drafts(shared)
-        for folder in self._output_folders:
-            self._store.open_other(folder).drop_drafts("", below=False)
-
-    def _note_jobs_and_files(self, task: TracedTask) -> None:
+    def take(self, task: TracedTask) -> Iterator[Result]:
         state = task.state
+        self.counts.update(state.counts, preemptions=len(state.losses))
+        self.counts["reused"] += state.successes - len(state.computed_by)
+        self.reusable.add(task)
+        self.digests.append(task.digest(final=True))
+        self.modules.update((state.job or self.job).modules)
+        if state.job and state.opened and state.opened.at > self._newest:
+            self.job, self._newest = state.job, state.opened.at
         for index in state.calls:
-            key = state.computed_by.get(index) or (
-                None if index in state.outcomes else state.opened and state.opened["job"]
-            )
-            job = load_job(self._store, key) if key else None
-            if key and job and job.shared is not None:
-                self._renewed[key].append(index)
-            for url, (_, checksum) in state.evidence.get(index, {}).items():
-                if checksum and is_folder(url):
-                    self._output_folders.add(posixpath.dirname(url))
-                    if job and job.shared_folders is not None and index in state.outcomes:
-                        self._published[url] = index
-
-    def _entries(self, task: TracedTask) -> Iterator[Outcome]:
-        state, summary = task.state, self.summary
-        summary.counts.update(state.counts, preemptions=len(state.losses))
-        summary.counts["reused"] += state.successes - len(state.computed_by)
-        self._reusable.add(task)
-        self._note_jobs_and_files(task)
-        self._digests.append(task.digest(final=True))
-        summary.modules.update((state.job or summary.job).modules)
-        if state.job and state.opened and state.opened["at"] > summary.newest:
-            summary.job, summary.newest = state.job, state.opened["at"]
-        for index in state.calls:
+            self._note_job_and_files(task, index)
             outcome = state.outcomes.get(index)
-            if outcome is None:
-                outcome = why_unfinished(state, index)
-                summary.counts["failed"] += 1
+            kind = "failed" if outcome is None else "passed" if isinstance(outcome, Passed) else "ok"
+            self.counts[kind] += 1
+            if isinstance(outcome, Parts):
+                self.shape = Shape.PARTS
+                yield from outcome.parts
             else:
-                summary.counts["passed" if isinstance(outcome, dict) and "passed" in outcome else "ok"] += 1
-            if isinstance(outcome, dict) and "parts" in outcome:
-                self._shape = "parts"
-                yield from outcome["parts"]
-            else:
-                yield outcome
+                yield why_unfinished(state, index) if outcome is None else outcome
+
+    def _note_job_and_files(self, task: TracedTask, index: int) -> None:
+        state = task.state
+        latest = state.opened.job if state.opened and index not in state.outcomes else None
+        if not (key := state.computed_by.get(index, latest)):
+            return
+        job = load_job(self._store, key)
+        if job.shared is not None:
+            self.renewed[key].append(index)
+        for url, evidence in state.evidence.get(index, {}).items():
+            if evidence.checksum and is_folder(url):
+                self.output_folders.add(posixpath.dirname(url))
+                if job.shared_folders is not None and index in state.outcomes:
+                    self.published[url] = index

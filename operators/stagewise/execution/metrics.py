@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from airflow.sdk.observability import stats
 
 if TYPE_CHECKING:
-    from stagewise.report.build import Report
+    from stagewise.report.schema import Report
 
 
 def send_metrics(dag_id: str, stage: str, report: Report, before: Report | None) -> None:

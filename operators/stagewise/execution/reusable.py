@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any
-
-from stagewise.engine.tasks.state import Evidence
 from stagewise.engine.tasks.task import Task, load_job
-from stagewise.storage.reuse_index import group_folder
-from stagewise_worker.protocol.documents import ASKED, Outcome, Plan
+from stagewise.storage.reuse_index import Pack, group_folder
+from stagewise_worker.protocol.documents import ASKED, Plan
 from stagewise_worker.protocol.layout import PlanFolder, digest
-from stagewise_worker.stores.base import Store, to_json
+from stagewise_worker.stores.base import Store
 
 _PACK_SIZE = 20_000
 
@@ -20,36 +16,31 @@ class Publisher:
         self._store = store
         self._folder = folder
         self._plan = plan
-        self._packs: dict[tuple[str, tuple[str, ...]], dict[str, Outcome]] = defaultdict(dict)
-        self._evidence: dict[str, Evidence] = {}
+        self._packs: dict[tuple[str, tuple[str, ...]], Pack] = {}
 
     def add(self, task: Task) -> None:
         """A cleared task's outcomes may come from several jobs, and each is filed under its own."""
-        state = task.state
-        if self._plan.shared_key is None or not state.computed_by:
+        state, plan = task.state, self._plan
+        if plan.shared_key is None or not state.computed_by:
             return
         keys = self._store.get_json(self._folder.keys(task.index))
         asked = tuple(sorted(name.removeprefix(ASKED) for name in state.counts if name.startswith(ASKED)))
         for index, job in state.computed_by.items():
             if key := keys[index - state.calls.start]:
-                self._packs[job, asked][key] = state.outcomes[index]
+                if (job, asked) not in self._packs:
+                    offered = {name: plan.offered_keys[name] for name in asked}
+                    self._packs[job, asked] = Pack([self._folder.path, *plan.relies_on], offered)
+                self._packs[job, asked].outcomes[key] = state.outcomes[index]
                 if index in state.evidence:
-                    self._evidence[key] = state.evidence[index]
-        if sum(map(len, self._packs.values())) >= _PACK_SIZE:
+                    self._packs[job, asked].evidence[key] = list(state.evidence[index].values())
+        if sum(len(pack.outcomes) for pack in self._packs.values()) >= _PACK_SIZE:
             self.flush()
 
     def flush(self) -> None:
         plan = self._plan
-        for (job_key, asked), outcomes in self._packs.items():
+        for (job_key, _), pack in self._packs.items():
             job = load_job(self._store, job_key)
             if job.reuse is not None and job.shared is None and plan.shared_key is not None:
-                pack: dict[str, Any] = {
-                    "homes": [self._folder.path, *plan.relies_on],
-                    "asked": {name: plan.offered_keys[name] for name in asked},
-                    "outcomes": outcomes,
-                    "evidence": {key: self._evidence[key] for key in outcomes.keys() & self._evidence.keys()},
-                }
-                data, group = to_json(pack), group_folder(plan.installation, job, plan.shared_key)
+                data, group = pack.to_bytes(), group_folder(plan.installation, job, plan.shared_key)
                 self._store.create(f"{group}{self._folder.id}-{digest(data, 16)}", data)
         self._packs.clear()
-        self._evidence.clear()

@@ -158,11 +158,11 @@ class PlanOperator(StageOperator):
         )
 
     def _discard(self, store: Store, folder: PlanFolder) -> None:
-        from stagewise.execution.collect import Collection
+        from stagewise.execution.collect import gather
 
         try:
             # Collecting stops what still runs, and offers what has finished to `reuse`.
-            finished = Collection(store, folder).summary.counts["ok"]
+            finished = gather(store, folder).counts["ok"]
         except NotFound:
             return  # That `plan` did not get to its end, or its data has been cleaned away.
         except TemporaryError:

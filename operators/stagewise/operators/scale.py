@@ -32,13 +32,15 @@ def refresh_target(
     operator: StageOperator, context: Context, store: Store, folder: PlanFolder, *, final: bool
 ) -> None:
     """If the function fails, the last good number stands."""
-    from stagewise.engine.ledgers.slots import progress
     from stagewise.engine.ledgers.worker_target import read_target, write_target
+    from stagewise.report.build import Sources
 
     last = read_target(store, folder)
     workers = last.workers if last else 1
     try:
-        workers = ask_workers(operator.stage.options["workers"], context, **progress(store, folder))
+        workers = ask_workers(
+            operator.stage.options["workers"], context, **Sources.read(store, folder).rough_counts()
+        )
     except ConfigError as error:
         operator.log.warning("%s The last good number, %s, stands.", error, workers)
     if last is None or (workers, final) != (last.workers, last.final):

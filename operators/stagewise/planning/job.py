@@ -9,10 +9,11 @@ from stagewise.planning.code.pickler import Needs, Pickler
 from stagewise.planning.code.worker_bundle import worker_bundle
 from stagewise.planning.recipe import Recipe
 from stagewise_worker.common.errors import ConfigError
-from stagewise_worker.protocol.documents import Job, Ref
+from stagewise_worker.protocol.documents import Job, SealedId, SecretName
 from stagewise_worker.protocol.layout import PlanFolder, digest, worker_key
+from stagewise_worker.protocol.outcomes import Ref
 from stagewise_worker.stores.base import Store
-from stagewise_worker.values.secret import Sealed, Secret
+from stagewise_worker.values.secret import Sealed, Secret, hidden_value
 
 
 def store_job(
@@ -36,16 +37,21 @@ def store_job(
     )
     if draft.reuse is not None and environment.unknown:
         raise ConfigError(f"reuse could serve stale results: {environment.unknown}, or leave out reuse.")
-    secrets = needs.secrets | {Secret(**value) for value in env.values() if isinstance(value, dict)}
+    secrets = needs.secrets | {
+        hidden
+        for value in env.values()
+        if isinstance(value, dict) and isinstance(hidden := hidden_value(value), Secret)
+    }
     sealed = {
         name: sealer.seal(value, name) if isinstance(value, str) else value for name, value in env.items()
     }
     job = dataclasses.replace(
         draft,
         env={
-            name: dict(vars(value)) if isinstance(value, Sealed) else value for name, value in sealed.items()
+            name: SealedId(sealed=value.sealed) if isinstance(value, Sealed) else value
+            for name, value in sealed.items()
         },
-        secrets=[dict(vars(secret)) for secret in sorted(secrets, key=repr)],
+        secrets=[SecretName(name=secret.name, key=secret.key) for secret in sorted(secrets, key=repr)],
         vault=sealer.write(store, folder),
         code=folder.code(digest(code.archive, 32)),
         fingerprint=code.fingerprint,
@@ -53,7 +59,7 @@ def store_job(
         worker=worker_key(worker),
         modules=code.modules,
         version=recipe.version,
-        environment=dataclasses.asdict(environment),
+        environment=environment,
         shared=shared,
     )
     recipe.backend.check(job)

@@ -24,8 +24,10 @@ from stagewise.planning.recipe import Recipe
 from stagewise.planning.run import Run
 from stagewise_worker.common.errors import CannotCall, ConfigError, TemporaryError
 from stagewise_worker.data.keeping import claim_destination
-from stagewise_worker.protocol.documents import OFFERED, Job, Outcome, Plan, removal_error
+from stagewise_worker.protocol.codec import encode
+from stagewise_worker.protocol.documents import OFFERED, Job, Plan, removal_error
 from stagewise_worker.protocol.layout import PlanFolder, digest
+from stagewise_worker.protocol.outcomes import Given, Outcome, Passed
 from stagewise_worker.runner.parameters import RUN_VALUES
 from stagewise_worker.stores.base import Store, to_json
 
@@ -112,7 +114,12 @@ def _with_reuse(
     found = keys.reusable(store, plan.installation, job, plan.shared)
     given.update(found.outcomes)
     with ThreadPoolExecutor(_WRITERS) as pool:
-        list(pool.map(lambda published: claim_destination(store, folder, *published), found.published))
+        list(
+            pool.map(
+                lambda file: claim_destination(store, folder, file.call, file.subject, file.checksum or ""),
+                found.published,
+            )
+        )
     shared_key, offered_keys = keys.of_shared(plan.shared)
     return replace(
         plan,
@@ -125,11 +132,11 @@ def _with_reuse(
 
 
 def _write_given(store: Store, folder: PlanFolder, given: dict[int, Outcome], size: int) -> list[int]:
-    by_task: dict[int, list[tuple[int, Outcome]]] = defaultdict(list)
+    by_task: dict[int, list[Given]] = defaultdict(list)
     for index, outcome in given.items():
-        by_task[index // size].append((index, outcome))
+        by_task[index // size].append(Given(index, outcome))
     with ThreadPoolExecutor(_WRITERS) as pool:
-        list(pool.map(lambda task: store.put(folder.given(task), to_json(by_task[task])), by_task))
+        list(pool.map(lambda task: store.put(folder.given(task), encode(by_task[task])), by_task))
     return sorted(by_task)
 
 
@@ -189,7 +196,7 @@ def _write_inputs(
                 break
             for index, (arguments, failure) in batch:
                 if failure:
-                    given[index] = {"passed": failure}
+                    given[index] = Passed(failure)
                 else:
                     check(index, tuple(arguments))
             pending.append(

@@ -14,7 +14,7 @@ from stagewise.planning.plan import shared_arguments, written_inputs
 from stagewise.planning.recipe import Recipe
 from stagewise.planning.run import Run
 from stagewise_worker.common.errors import ConfigError
-from stagewise_worker.protocol.documents import Job, Plan
+from stagewise_worker.protocol.documents import Job, Plan, load
 from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.secret import Secret
@@ -22,8 +22,8 @@ from stagewise_worker.values.secret import Secret
 
 def renew_job(store: Store, folder: PlanFolder, run: Run, recipe: Recipe, shared: Mapping[str, Any]) -> str:
     """What it is mapped over stays as it was planned, since the other tasks have the rest of that."""
-    plan = Plan.load(store, folder.plan)
-    before = Job.load(store, plan.job)
+    plan = load(Plan, store, folder.plan)
+    before = load(Job, store, plan.job)
     recipe.prepare()
     # Lists that differ in an unedited file, such as those made from the clock, are no reason to stop.
     if plan.written_inputs and all(map(str.__ne__, plan.written_inputs, written_inputs(recipe))):

@@ -3,19 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
 
-OK, FAILED, LOST, STOPPED, RUNNING = "ok", "failed", "lost", "stopped", "running"
-
-
-class Bar(NamedTuple):
-    machine: str
-    kind: str
-    start: float
-    end: float
-    first: int
-    """The first call in it."""
-    calls: int = 1
+from stagewise.report.schema import Bar
 
 
 def thinned(bars: list[Bar], limit: int) -> list[Bar]:
@@ -32,11 +21,14 @@ def thinned(bars: list[Bar], limit: int) -> list[Bar]:
 
 
 def _merged(bars: list[Bar], origin: float, width: float) -> list[Bar]:
-    cells: dict[tuple[str, str, float], list[Any]] = {}
-    for machine, kind, start, end, first, calls in bars:
-        cell = cells.setdefault((machine, kind, (start - origin) // width), [start, end, first, 0])
-        cell[:] = min(cell[0], start), max(cell[1], end), min(cell[2], first), cell[3] + calls
-    return [Bar(machine, kind, *cell) for (machine, kind, _), cell in cells.items()]
+    cells: dict[object, Bar] = {}
+    for bar in bars:
+        known = cells.get(cell := (bar.machine, bar.kind, (bar.start - origin) // width)) or bar._replace(
+            calls=0
+        )
+        start, end, first = min(known.start, bar.start), max(known.end, bar.end), min(known.first, bar.first)
+        cells[cell] = Bar(bar.machine, bar.kind, start, end, first, known.calls + bar.calls)
+    return list(cells.values())
 
 
 def covered(intervals: Iterable[tuple[float, float]], bridge: float = 0) -> float:

@@ -1,208 +1,216 @@
-"""Adds tasks' digests and the slots ledger up to a stage's report."""
+"""Adds tasks' digests and the ledgers up to a stage's report."""
 
 from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field, replace
 
+from stagewise.backends.registry import backend_from_json
 from stagewise.engine.ledgers import slots
-from stagewise.engine.ledgers.ledger import Sheet
-from stagewise.report import bars, durations, failures
-from stagewise.report.bars import Bar
-from stagewise.report.digest import SLOWEST_KEPT, Digest
+from stagewise.engine.ledgers.admit import SlotsLedger
+from stagewise.engine.ledgers.ledger import Ledger
+from stagewise.engine.ledgers.progress import Progress
+from stagewise.engine.tasks.task import load_job, load_plan
+from stagewise.report import bars, durations, failures, schema
+from stagewise.report.digest import SLOWEST_KEPT
+from stagewise.report.schema import Bar, BarKind, Digest, Durations, Report, RunningCall, SlowCall, Stay
 from stagewise_worker.common.text import shorten
 from stagewise_worker.protocol.documents import Job, Plan, tolerated_calls
 from stagewise_worker.protocol.layout import PlanFolder
-
-Report = dict[str, Any]
+from stagewise_worker.stores.base import Store
 
 BARS_SHOWN, MACHINES_SHOWN = 1200, 100
 _REASONS_SHOWN = 5
-_PODS = ("kubernetes", "gke")
 _LONG_CALL = 30
 _PAUSE = 60
 
 
-def report_key(folder: PlanFolder) -> str:
-    """Where `collect` leaves the report."""
-    return f"{folder.path}/report"
+@dataclass(frozen=True)
+class Sources:
+    """What is known of a stage as a whole."""
+
+    folder: PlanFolder
+    plan: Plan
+    job: Job
+    slots: SlotsLedger = field(default_factory=SlotsLedger)
+    progress: Progress = field(default_factory=Progress)
+
+    @classmethod
+    def read(cls, store: Store, folder: PlanFolder, job: Job | None = None) -> Sources:
+        plan = load_plan(store, folder.plan)
+        job = job or load_job(store, plan.job)
+        held = Ledger(store, slots.ledger_key(folder, job), SlotsLedger).read()
+        return cls(folder, plan, job, held, Ledger(store, folder.progress, Progress).read())
+
+    def rough_counts(self) -> dict[str, int]:
+        """How many calls are `waiting`, `running` and `done`, by the ledgers alone."""
+        done = sum(tally.ok + tally.failed for tally in self.progress.tasks.values())
+        running = sum(slot.granted and slot.plan == self.folder.id for slot in self.slots.slots.values())
+        return {"waiting": max(0, self.plan.calls - done - running), "running": running, "done": done}
 
 
-def build_report(
-    folder: PlanFolder, plan: Plan, job: Job, digests: Sequence[Digest], ledger: Sheet, now: float
-) -> Report:
-    counts: Counter[str] = Counter()
-    for digest in digests:
-        counts.update(digest["counts"])
-    running = [{**digest["running"], "task": digest["task"]} for digest in digests if digest["running"]]
-    stays = [{**stay, "end": stay["end"] or now} for digest in digests for stay in digest["stays"]]
-    standing = ledger["plans"].get(folder.id, {})
-    report = {
-        "at": now,
-        "backend": job.backend["backend"],
-        "tasks": plan.tasks,
-        "started": plan.created,
-        "ended": max((stay["end"] for stay in stays), default=plan.created),
-        "calls": _calls(plan, digests, len(running), standing.get("tasks", {})),
-        "tolerated": tolerated_calls(job.tolerate, plan.calls),
-        "workers": {
-            "now": len(running),
-            "target": standing.get("workers", job.workers),
-            "elastic": job.elastic,
+def build_report(stage: Sources, digests: Sequence[Digest], now: float) -> Report:
+    plan, job, progress = stage.plan, stage.job, stage.progress
+    running = [digest.running for digest in digests if digest.running]
+    stays = [replace(stay, end=stay.end or now) for digest in digests for stay in digest.stays]
+    losses = [loss for digest in digests for loss in digest.losses]
+    times = _durations(plan, digests, running, now)
+    report = Report(
+        format=1,
+        at=now,
+        backend=job.backend["backend"],
+        tasks=plan.tasks,
+        started=plan.created,
+        ended=max((_span(stay)[1] for stay in stays), default=plan.created),
+        calls=_calls(stage, digests, len(running)),
+        tolerated=tolerated_calls(job.tolerate, plan.calls),
+        workers=schema.Workers(
+            now=len(running), target=progress.workers if progress.tasks else job.workers, elastic=job.elastic
+        ),
+        halted=progress.halted,
+        waiting=_waiting(stage, digests, now),
+        preemptions=schema.Preemptions(
+            count=len(losses),
+            work_seconds=sum(loss.work for loss in losses),
+            restart_seconds=sum(loss.restart or 0 for loss in losses),
+        ),
+        cache={
+            name: sum(digest.counts.get(name, 0) for digest in digests)
+            for name in ("cache_hits", "cache_misses", "bytes_fetched")
         },
-        "halted": standing.get("halted"),
-        "waiting": _waiting(folder, digests, ledger, now),
-        "preemptions": _preemptions(digests),
-        "cache": {name: counts[name] for name in ("cache_hits", "cache_misses", "bytes_fetched")},
-        "durations": _durations(plan, digests, running, now),
-        "failures": failures.commonest(group for digest in digests for group in digest["failures"]),
-        "cost": _cost(job, stays),
-        "timeline": _timeline(digests, running, now),
-    }
-    report["resources"] = _resources(job, digests, report["durations"])
-    report["seconds_left"] = _seconds_left(report, running, stays, now)
-    return report
+        durations=times,
+        failures=failures.commonest(group for digest in digests for group in digest.failures),
+        cost=_cost(job, stays),
+        timeline=_timeline(digests, running, now),
+        resources=_resources(job, digests, times),
+        seconds_left=None,
+        unread_tasks=0,
+        stalled=False,
+    )
+    return {**report, "seconds_left": _seconds_left(report, running, stays, now)}
 
 
-def _calls(
-    plan: Plan, digests: Sequence[Digest], running: int, tallies: dict[str, list[int]]
-) -> dict[str, int]:
-    calls = {name: sum(digest[name] for digest in digests) for name in ("done", "passed", "failed")}
-    calls["reused"] = plan.reused - sum(digest["recomputed"] for digest in digests)
+def _span(stay: Stay) -> tuple[float, float]:
+    return stay.start, stay.end or stay.start
+
+
+def _calls(stage: Sources, digests: Sequence[Digest], running: int) -> dict[str, int]:
+    reused = stage.plan.reused - sum(digest.recomputed for digest in digests)
     # The ledger stands in for tasks that have not been read yet. Its successes include reused calls.
-    read = {str(digest["task"]) for digest in digests}
-    unread = [tally for task, tally in tallies.items() if task not in read]
-    unread_reused = calls["reused"] - sum(digest["reused"] for digest in digests)
-    calls["done"] += max(0, sum(tally[0] for tally in unread) - unread_reused)
-    calls["failed"] += sum(tally[1] for tally in unread)
-    waiting = max(0, plan.calls - sum(calls.values()) - running)
-    return {"total": plan.calls, **calls, "running": running, "waiting": waiting}
+    read = {str(digest.task) for digest in digests}
+    unread = [tally for task, tally in stage.progress.tasks.items() if task not in read]
+    unread_reused = reused - sum(digest.reused for digest in digests)
+    calls = {
+        "done": sum(digest.done for digest in digests)
+        + max(0, sum(tally.ok for tally in unread) - unread_reused),
+        "passed": sum(digest.passed for digest in digests),
+        "failed": sum(digest.failed for digest in digests) + sum(tally.failed for tally in unread),
+        "reused": reused,
+        "running": running,
+    }
+    return {"total": stage.plan.calls, **calls, "waiting": max(0, stage.plan.calls - sum(calls.values()))}
 
 
-def _waiting(
-    folder: PlanFolder, digests: Sequence[Digest], ledger: Sheet, now: float
-) -> list[dict[str, Any]]:
-    own = [slot for slot in ledger["slots"].values() if slot["plan"] == folder.id]
-    reasons: Counter[str] = Counter()
-    no_slot = slots.why_waiting(ledger, folder.id) if own else ""
-    for slot in own:
-        if not slot["granted"]:
-            reasons[no_slot] += 1
-        elif not slot.get("started"):
-            reasons[slot.get("waiting") or "the worker to start"] += 1
-    reasons["retry_delay to pass"] = sum(digest["retry_at"] > now for digest in digests)
+def _waiting(stage: Sources, digests: Sequence[Digest], now: float) -> list[schema.Wait]:
+    own = [slot for slot in stage.slots.slots.values() if slot.plan == stage.folder.id]
+    no_slot = slots.why_waiting(stage.slots, stage.folder.id) if own else ""
+    reasons = Counter(
+        stage.progress.waiting.get(str(slot.task), "the worker to start") if slot.granted else no_slot
+        for slot in own
+        if not (slot.granted and slot.started)
+    )
+    reasons["retry_delay to pass"] = sum(digest.retry_at > now for digest in digests)
     commonest = (+reasons).most_common(_REASONS_SHOWN)
     return [{"reason": shorten(reason.rstrip("."), 1000), "tasks": tasks} for reason, tasks in commonest]
 
 
-def _preemptions(digests: Sequence[Digest]) -> dict[str, float]:
-    losses = [loss for digest in digests for loss in digest["losses"]]
-    return {
-        "count": len(losses),
-        "work_seconds": sum(loss["work"] for loss in losses),
-        "restart_seconds": sum(loss["restart"] or 0 for loss in losses),
-    }
-
-
 def _durations(
-    plan: Plan, digests: Sequence[Digest], running: list[dict[str, Any]], now: float
-) -> dict[str, Any] | None:
-    buckets: durations.Buckets = {}
-    for digest in digests:
-        for count, seconds in digest["buckets"].values():
-            durations.add(buckets, seconds, count)
+    plan: Plan, digests: Sequence[Digest], running: list[RunningCall], now: float
+) -> Durations | None:
+    buckets: dict[str, schema.Bucket] = {}
+    for bucket in (bucket for digest in digests for bucket in digest.buckets.values()):
+        durations.add(buckets, bucket.seconds, bucket.calls)
     if not (described := durations.describe(buckets)):
         return None
-    finished = [(*slow, False) for digest in digests for slow in digest["slowest"]]
     # Short calls are stored in groups, so one that seems to have run for a few seconds may be many.
+    limit = max(described["straggler_over"], 10)
     overdue = [
-        (now - call["since"], call["call"], call["machine"], True)
-        for call in running
-        if now - call["since"] > max(described["straggler_over"], 10)
+        SlowCall(now - each.since, each.call, each.machine) for each in running if now - each.since > limit
     ]
+    finished = [slow for digest in digests for slow in digest.slowest]
     described["slowest"] = [
-        {
-            "seconds": seconds,
-            "call": call,
-            "task": call // plan.batch_size,
-            "machine": machine,
-            "running": runs,
-        }
-        for seconds, call, machine, runs in heapq.nlargest(SLOWEST_KEPT, finished + overdue)
+        schema.Slowest(
+            seconds=slow.seconds,
+            call=slow.call,
+            task=slow.call // plan.batch_size,
+            machine=slow.machine,
+            running=slow in overdue,
+        )
+        for slow in heapq.nlargest(SLOWEST_KEPT, finished + overdue)
     ]
     return described
 
 
-def _resources(job: Job, digests: Sequence[Digest], times: dict[str, Any] | None) -> dict[str, Any]:
+def _resources(job: Job, digests: Sequence[Digest], times: Durations | None) -> schema.Resources:
     seconds = times["mean"] * times["calls"] if times else 0
     return {
         "cpu_requested": job.cpu,
-        "cpu_used": sum(digest["cpu"] for digest in digests) / seconds if seconds else None,
+        "cpu_used": sum(digest.cpu for digest in digests) / seconds if seconds else None,
         "memory_requested": job.memory,
-        "memory_peak": max((digest["peak"] for digest in digests), default=0) or None,
+        "memory_peak": max((digest.peak for digest in digests), default=0) or None,
     }
 
 
-def _cost(job: Job, stays: list[dict[str, Any]]) -> dict[str, Any]:
+def _cost(job: Job, stays: list[Stay]) -> schema.Cost:
     """A machine counts while it works for the stage, and while it idles between two of the stage's tasks."""
-    pods, seconds = job.backend["backend"] in _PODS, 0.0
+    backend, seconds = backend_from_json(job.backend), 0.0
+    shared, price = backend.shares_machines, backend.hourly_price
     whole: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for stay in stays:
-        if pods and stay["share"]:
-            seconds += (stay["end"] - stay["start"]) * stay["share"]
+        if shared and stay.share:
+            seconds += bars.covered([_span(stay)]) * stay.share
         else:
-            whole[stay["machine" if pods else "process"]].append((stay["start"], stay["end"]))
-    idle = 0 if pods else job.backend.get("idle_timeout") or 300
-    hours = (seconds + sum(bars.covered(intervals, idle) for intervals in whole.values())) / 3600
-    price = job.backend.get("hourly_price")
-    return {
-        "machine_hours": hours,
-        "pods": pods,
-        "hourly_price": price,
-        "estimate": None if price is None else hours * price,
-    }
+            whole[stay.machine if shared else stay.process].append(_span(stay))
+    idle = 0 if shared else backend.idle_seconds
+    hours = (seconds + sum(bars.covered(spans, idle) for spans in whole.values())) / 3600
+    estimate = None if price is None else hours * price
+    return {"machine_hours": hours, "pods": shared, "hourly_price": price, "estimate": estimate}
 
 
-def _timeline(digests: Sequence[Digest], running: list[dict[str, Any]], now: float) -> dict[str, Any]:
-    """The last machines to appear share one lane. In `bars`, a machine is its place in `machines`."""
-    drawn = [Bar(*bar) for digest in digests for bar in digest["bars"]]
-    drawn += [Bar(call["machine"], bars.RUNNING, call["since"], now, call["call"]) for call in running]
+def _timeline(digests: Sequence[Digest], running: list[RunningCall], now: float) -> schema.Timeline:
+    """The last machines to appear share one lane."""
+    drawn = [bar for digest in digests for bar in digest.bars]
+    drawn += [Bar(each.machine, BarKind.RUNNING, each.since, now, each.call) for each in running]
     drawn.sort(key=lambda bar: bar.start)
-    names = list(dict.fromkeys(bar.machine for bar in drawn))
+    names = list(dict.fromkeys(str(bar.machine) for bar in drawn))
+    lanes = {name: min(lane, MACHINES_SHOWN - 1) for lane, name in enumerate(names)}
     if len(names) > MACHINES_SHOWN:
-        kept, others = set(names[: MACHINES_SHOWN - 1]), f"{len(names) - MACHINES_SHOWN + 1:,} other machines"
-        drawn = [bar if bar.machine in kept else bar._replace(machine=others) for bar in drawn]
-        names[MACHINES_SHOWN - 1 :] = [others]
-    lanes = {name: lane for lane, name in enumerate(names)}
+        names[MACHINES_SHOWN - 1 :] = [f"{len(names) - MACHINES_SHOWN + 1:,} other machines"]
+    few = bars.thinned([bar._replace(machine=lanes[str(bar.machine)]) for bar in drawn], BARS_SHOWN)
     return {
         "machines": names,
-        "bars": [
-            [lanes[bar.machine], bar.kind, round(bar.start, 2), round(bar.end, 2), bar.first, bar.calls]
-            for bar in bars.thinned(drawn, BARS_SHOWN)
-        ],
+        "bars": [bar._replace(start=round(bar.start, 2), end=round(bar.end, 2)) for bar in few],
     }
 
 
-def _seconds_left(
-    report: Report, running: list[dict[str, Any]], stays: list[dict[str, Any]], now: float
-) -> float | None:
+def _seconds_left(report: Report, running: list[RunningCall], stays: list[Stay], now: float) -> float | None:
     calls, times = report["calls"], report["durations"]
     if (
         not (times and calls["waiting"] + calls["running"] and report["workers"]["target"])
         or report["halted"]
     ):
         return None
-    mean: float = times["mean"]
-    spent = [min(now - call["since"], mean) for call in running]
+    mean = times["mean"]
+    spent = [min(now - call.since, mean) for call in running]
     if mean >= _LONG_CALL and running:
         pace = float(len(running))
     else:
         # Between short calls much of the time goes to starting tasks, so take the pace that was seen.
-        active = bars.covered(((stay["start"], stay["end"]) for stay in stays), _PAUSE)
+        active = bars.covered(map(_span, stays), _PAUSE)
         pace = (mean * times["calls"] + sum(spent)) / active if active else 0
     if not pace:
         return None
-    work: float = mean * (calls["waiting"] + calls["running"]) - sum(spent)
+    work = mean * (calls["waiting"] + calls["running"]) - sum(spent)
     return max(work / pace, mean - (0 if calls["waiting"] else min(spent)))

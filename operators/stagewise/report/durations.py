@@ -3,48 +3,46 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-Buckets = dict[str, list[float]]
-"""The count and the total seconds of the calls in each bucket, by its number."""
+from stagewise.report.schema import Bin, Bucket, Durations
 
 _PER_DOUBLING = 8
 _SHORTEST = 0.001
 _BINS = 24
 
 
-def add(buckets: Buckets, seconds: float, count: float = 1) -> None:
-    """`seconds` is the total of `count` similar calls."""
-    number = math.floor(math.log2(max(seconds / count, _SHORTEST)) * _PER_DOUBLING)
-    bucket = buckets.setdefault(str(number), [0, 0])
-    bucket[0] += count
-    bucket[1] += seconds
+def add(buckets: dict[str, Bucket], seconds: float, calls: int = 1) -> None:
+    """`seconds` is the total of so many similar calls. Buckets go by their numbers."""
+    number = str(math.floor(math.log2(max(seconds / calls, _SHORTEST)) * _PER_DOUBLING))
+    known = buckets.get(number) or Bucket(0, 0)
+    buckets[number] = Bucket(known.calls + calls, known.seconds + seconds)
 
 
-def describe(buckets: Buckets) -> dict[str, Any] | None:
-    """The median is right to within a bucket's width, 9%. Each bin is `[from, to, calls, stragglers]`."""
+def describe(buckets: dict[str, Bucket]) -> Durations | None:
+    """The median is right to within a bucket's width, 9%."""
     if not buckets:
         return None
-    rows = sorted((int(number), count, seconds) for number, (count, seconds) in buckets.items())
-    calls, seen, median = sum(count for _, count, _ in rows), 0.0, 0.0
-    for _, count, seconds in rows:
+    rows = dict(sorted((int(number), bucket) for number, bucket in buckets.items()))
+    calls, seen, median = sum(bucket.calls for bucket in rows.values()), 0, 0.0
+    for bucket in rows.values():
         if seen < calls / 2:
-            median = seconds / count
-        seen += count
+            median = bucket.seconds / bucket.calls
+        seen += bucket.calls
     limit = max(3 * median, median + 1)
-    margin = max(0, _BINS // 2 - rows[-1][0] + rows[0][0]) // 2  # Equal calls make one column among several.
-    first, last = rows[0][0] - margin, rows[-1][0] + margin
-    step = (last - first) // _BINS + 1
-    edges = [2 ** (number / _PER_DOUBLING) for number in range(first, last + step + 1, step)]
-    bins = [[edges[position], edges[position + 1], 0, 0] for position in range(len(edges) - 1)]
-    for number, count, seconds in rows:
-        bins[(number - first) // step][2] += count
-        bins[(number - first) // step][3] += count * (seconds / count > limit)
-    return {
-        "calls": calls,
-        "median": median,
-        "mean": sum(seconds for *_, seconds in rows) / calls,
-        "straggler_over": limit,
-        "stragglers": sum(row[3] for row in bins),
-        "bins": bins,
-    }
+    margin = max(0, _BINS // 2 - max(rows) + min(rows)) // 2  # Equal calls make one column among several.
+    first, last = min(rows) - margin, max(rows) + margin
+    step, bins = (last - first) // _BINS + 1, []
+    for low in range(first, last + 1, step):
+        inside = [bucket for number, bucket in rows.items() if low <= number < low + step]
+        slow = sum(bucket.calls for bucket in inside if bucket.seconds / bucket.calls > limit)
+        shortest, longest = 2 ** (low / _PER_DOUBLING), 2 ** ((low + step) / _PER_DOUBLING)
+        bins.append(Bin(shortest, longest, sum(bucket.calls for bucket in inside), slow))
+    return Durations(
+        calls=calls,
+        median=median,
+        mean=sum(bucket.seconds for bucket in rows.values()) / calls,
+        straggler_over=limit,
+        stragglers=sum(each.stragglers for each in bins),
+        bins=bins,
+        slowest=[],
+    )

@@ -5,17 +5,18 @@ from __future__ import annotations
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
-from stagewise.engine.ledgers import slots
-from stagewise.engine.ledgers.ledger import Ledger, Sheet
-from stagewise.engine.tasks.task import load_job, load_plan
-from stagewise.report.build import Report, build_report, report_key
-from stagewise.report.digest import Digest, TracedTask, digests_folder
+from stagewise.engine.ledgers.progress import Tally
+from stagewise.engine.tasks.task import load_job
+from stagewise.report.build import Sources, build_report
+from stagewise.report.digest import TracedTask
+from stagewise.report.schema import Digest, Report
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import NotFound
-from stagewise_worker.protocol.documents import Job, Plan, removal_error
+from stagewise_worker.protocol.codec import find_intact
+from stagewise_worker.protocol.documents import removal_error
 from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores.base import Store
 
@@ -23,6 +24,15 @@ _READERS = 32
 _SLOW_SECONDS = 10
 
 open_store = lru_cache(maxsize=16)(StoreAddress.open)
+
+
+@dataclass
+class _Signs:
+    """What changes when a task's journal has news."""
+
+    tally: Tally | None
+    digest: str | None
+    slots: list[object] = field(default_factory=list)
 
 
 class StageReader:
@@ -36,10 +46,10 @@ class StageReader:
         self._seen = False
         self._stored: Report | None = None
         self._progressed = time.monotonic()
-        self._known: tuple[Plan, Job, Sheet] | None = None
+        self._known: Sources | None = None
         self._begun: set[int] = set()
         self._digests: dict[int, Digest] = {}
-        self._signs: dict[int, Any] = {}
+        self._signs: dict[int, _Signs] = {}
         self._followed: dict[int, TracedTask] = {}
 
     def refresh(self, idle_since: float | None = None) -> None:
@@ -61,17 +71,16 @@ class StageReader:
         stalled = not refresh.done() and time.monotonic() - self._progressed > _SLOW_SECONDS
         stored, known, digests = self._stored, self._known, dict(self._digests)
         if stored or known is None:
-            return stored and {**stored, "unread_tasks": 0, "stalled": stalled}
-        plan, job, ledger = known
+            return {**stored, "unread_tasks": 0, "stalled": stalled} if stored else None
         ordered = [digests[task] for task in sorted(digests)]
-        report = build_report(self._folder, plan, job, ordered, ledger, time.time())
+        report = build_report(known, ordered, time.time())
         return {**report, "unread_tasks": len(self._begun - digests.keys()), "stalled": stalled}
 
     def _work(self, refresh: Future[None], idle_since: float | None) -> None:
         try:
             store = open_store(self._address)
-            stored = None if idle_since is None else store.find_intact_json(report_key(self._folder))
-            self._stored = stored if stored and stored["at"] >= idle_since else None
+            stored = None if idle_since is None else find_intact(Report, store, self._folder.report)
+            self._stored = stored if stored and stored["at"] >= (idle_since or 0) else None
             if self._stored:
                 self._known, self._digests, self._signs, self._followed = None, {}, {}, {}
             else:
@@ -86,7 +95,7 @@ class StageReader:
         with ThreadPoolExecutor(_READERS) as pool:
             removed, planned = pool.submit(store.stat, folder.removed), pool.submit(store.stat, folder.plan)
             begun = pool.submit(store.folders, folder.journals)
-            stored = pool.submit(lambda: list(store.entries(digests_folder(folder))))
+            stored = pool.submit(lambda: list(store.entries(folder.digests)))
             if removed.result():
                 raise removal_error(store, folder)
             if not planned.result():
@@ -94,17 +103,15 @@ class StageReader:
                     f"This stage's data is not in {store.url}, as seen from here. If that is a folder, mount it "
                     "at the same path wherever Airflow runs. If it was deleted, clear the stage's plan task."
                 )
-            plan: Plan = load_plan(store, folder.plan)
-            job = self._known[1] if self._known else load_job(store, plan.job)
-            ledger = Ledger(store, slots.ledger_key(folder, job), slots.EMPTY).read()
-            self._begun, self._known = set(map(int, begun.result())), (plan, job, ledger)
+            known = Sources.read(store, folder, self._known.job if self._known else None)
+            self._begun, self._known = set(map(int, begun.result())), known
             generations = {int(entry.key.rpartition("/")[2]): entry.generation for entry in stored.result()}
-            signs = _signs(self._begun, folder.id, ledger, generations)
+            signs = _signs(self._begun, known, generations)
             due = [task for task in signs if signs[task] != self._signs.get(task) or self._is_running(task)]
-            due.sort(key=lambda task: not signs[task]["slots"])
+            due.sort(key=lambda task: not signs[task].slots)
             list(pool.map(lambda task: self._read_task(store, task, signs[task]), due))
-        if jobs := [digest["job"] for digest in self._digests.values() if digest["job"]]:
-            self._known = plan, load_job(store, max(jobs)[1]), ledger
+        if jobs := [digest.job for digest in self._digests.values() if digest.job]:
+            self._known = replace(known, job=load_job(store, max(jobs).key))
 
     def _is_running(self, task: int) -> bool:
         """Workers go on while no watcher keeps the ledger."""
@@ -112,11 +119,11 @@ class StageReader:
         attempt = followed.state.open_attempt if followed else None
         return bool(attempt and attempt.start)
 
-    def _read_task(self, store: Store, task: int, sign: dict[str, Any]) -> None:
+    def _read_task(self, store: Store, task: int, sign: _Signs) -> None:
         digest = None
-        if sign["digest"] and not sign["slots"]:
-            digest = store.find_intact_json(f"{digests_folder(self._folder)}{task}")
-        if digest and _is_current(digest, sign["tally"]):
+        if sign.digest and not sign.slots:
+            digest = find_intact(Digest, store, f"{self._folder.digests}{task}")
+        if digest and _is_current(digest, sign.tally):
             self._followed.pop(task, None)
         else:
             if task not in self._followed:
@@ -126,20 +133,13 @@ class StageReader:
         self._digests[task], self._signs[task], self._progressed = digest, sign, time.monotonic()
 
 
-def _signs(
-    tasks: set[int], plan_id: str, ledger: Sheet, generations: dict[int, str]
-) -> dict[int, dict[str, Any]]:
-    """For each task, what changes when its journal has news."""
-    tallies = ledger["plans"].get(plan_id, {}).get("tasks", {})
-    signs: dict[int, dict[str, Any]] = {
-        task: {"tally": tallies.get(str(task)), "digest": generations.get(task), "slots": []}
-        for task in tasks
-    }
-    for slot in ledger["slots"].values():
-        if slot["plan"] == plan_id and slot["task"] in signs:
-            signs[slot["task"]]["slots"].append((slot["number"], slot["granted"], slot.get("started")))
+def _signs(tasks: set[int], stage: Sources, generations: dict[int, str]) -> dict[int, _Signs]:
+    signs = {task: _Signs(stage.progress.tasks.get(str(task)), generations.get(task)) for task in tasks}
+    for slot in stage.slots.slots.values():
+        if slot.plan == stage.folder.id and slot.task in signs:
+            signs[slot.task].slots.append((slot.number, slot.granted, slot.started))
     return signs
 
 
-def _is_current(digest: Digest, tally: list[int] | None) -> bool:
-    return tally is None or (digest["epoch"], digest["done"] + digest["reused"]) >= (tally[3], tally[0])
+def _is_current(digest: Digest, tally: Tally | None) -> bool:
+    return tally is None or (digest.epoch, digest.done + digest.reused) >= (tally.epoch, tally.ok)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Any
 
 from typing_extensions import TypeVar
 
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import StoreError
-from stagewise_worker.protocol.documents import Plan, removal_error
-from stagewise_worker.protocol.layout import FORMAT, PlanFolder, runs_folder, stage_path
+from stagewise_worker.protocol.documents import Plan, Shape, load, removal_error
+from stagewise_worker.protocol.layout import PlanFolder, runs_folder, stage_path
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values import results
 
@@ -41,10 +40,9 @@ class Results(results.Results[R]):
         stages = [home + stage_path(dag_id, run_id, stage) for home in homes]
         latest = [PlanFolder(plans[-1][:-1]) for path in stages if (plans := _subfolders(opened, path))]
         if not latest:
-            _refuse_later_formats(opened)
             raise StoreError(f"{opened.url} holds nothing of {what}. Check the store and the three names.")
         if len(latest) > 1:
-            names = ", ".join(repr(Plan.load(opened, folder.plan).installation) for folder in latest)
+            names = ", ".join(repr(load(Plan, opened, folder.plan).installation) for folder in latest)
             raise StoreError(
                 f"Several installations have run {what}. Choose one with installation=: {names}."
             )
@@ -54,15 +52,6 @@ class Results(results.Results[R]):
         if not manifests:
             raise StoreError(f"There are no results of {what}: it is still running, or it failed.")
         return cls(results.StoredOutcomes(opened, max(manifests)))
-
-
-def _refuse_later_formats(store: Store) -> None:
-    formats = [int(name[1:]) for name in store.folders("") if re.fullmatch("v[0-9]+", name)]
-    if max(formats, default=0) > FORMAT:
-        raise StoreError(
-            f"{store.url} holds runs in store format {max(formats)}, and this stagewise reads up to {FORMAT}. "
-            "Upgrade airflow-provider-stagewise here."
-        )
 
 
 def _subfolders(store: Store, prefix: str) -> list[str]:
@@ -77,4 +66,4 @@ def make_handle(address: StoreAddress, manifest: str) -> dict[str, Any]:
 def open_manifest(address: StoreAddress, manifest: str) -> Any:
     """`Results`, or the value itself if the stage was a single call."""
     outcomes = results.StoredOutcomes(address.reopen(), manifest)
-    return outcomes.value(0) if outcomes.manifest.shape == "value" else Results(outcomes)
+    return outcomes.value(0) if outcomes.manifest.shape is Shape.VALUE else Results(outcomes)

@@ -16,7 +16,7 @@ from itertools import islice
 from stagewise.storage.reuse_index import plan_id_of
 from stagewise_worker.common.errors import Damaged, NotFound
 from stagewise_worker.common.text import count_text, size_text
-from stagewise_worker.protocol.documents import Plan
+from stagewise_worker.protocol.documents import Plan, load
 from stagewise_worker.protocol.layout import PlanFolder, reuse_folder, runs_folder
 from stagewise_worker.stores.base import Store
 
@@ -83,7 +83,7 @@ def _survey(store: Store, installation: str) -> dict[str, _RunData]:
 
 def _plan(store: Store, key: str) -> Plan | None:
     try:
-        return Plan.load(store, key)
+        return load(Plan, store, key)
     except (NotFound, Damaged):
         return None  # Another cleaner is at work, or nothing can read it any more.
 

@@ -11,13 +11,25 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from stagewise.engine.tasks.state import Evidence
 from stagewise_worker.data.versions import version_now
-from stagewise_worker.protocol.documents import INDEX, Job, Outcome
+from stagewise_worker.protocol.codec import Document, encode, find_intact
+from stagewise_worker.protocol.documents import INDEX, Job
 from stagewise_worker.protocol.layout import PlanFolder, digest, reuse_folder
-from stagewise_worker.stores.base import Store, to_json
+from stagewise_worker.protocol.outcomes import Outcome
+from stagewise_worker.protocol.records import Evidence
+from stagewise_worker.stores.base import Store
 
 _READERS = 16
+
+
+@dataclass
+class Pack(Document):
+    homes: list[str]
+    """The plans that its outcomes live in."""
+    asked: dict[str, str]
+    """The keys of the run's values that its calls asked for."""
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    evidence: dict[str, list[Evidence]] = field(default_factory=dict)
 
 
 @dataclass
@@ -25,13 +37,13 @@ class Found:
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     homes: set[str] = field(default_factory=set)
     """The plans that they live in."""
-    published: list[tuple[int, str, str]] = field(default_factory=list)
-    """The call, URL and checksum of each file that they have published."""
+    published: list[Evidence] = field(default_factory=list)
+    """The files that they have published."""
 
 
 def group_folder(installation: str, job: Job, shared_key: str) -> str:
     identity = [job.fingerprint, job.reuse, job.environment, sorted(job.env.items()), shared_key]
-    return f"{reuse_folder(installation)}{digest(to_json(identity), 32)}/"
+    return f"{reuse_folder(installation)}{digest(encode(identity), 32)}/"
 
 
 def plan_id_of(pack_key: str) -> str:
@@ -45,25 +57,23 @@ def look_up(store: Store, group: str, wanted: Mapping[str, int], offered: Mappin
     for entry in sorted(store.entries(group), key=lambda entry: entry.updated, reverse=True):
         if len(found.outcomes) == len(wanted):
             break
-        pack = store.find_intact_json(entry.key)
-        if pack is None or not pack["asked"].items() <= offered.items():
+        pack = find_intact(Pack, store, entry.key)
+        if pack is None or not pack.asked.items() <= offered.items():
             continue
-        keys = [key for key in pack["outcomes"] if key in wanted and wanted[key] not in found.outcomes]
-        if not keys or any(store.stat(PlanFolder(path).removed) for path in pack["homes"]):
+        keys = [key for key in pack.outcomes if key in wanted and wanted[key] not in found.outcomes]
+        if not keys or any(store.stat(PlanFolder(path).removed) for path in pack.homes):
             continue
-        evidence: dict[str, Evidence] = {key: pack["evidence"].get(key, {}) for key in keys}
-        unseen = list({url for each in evidence.values() for url in each} - {INDEX, *versions})
+        evidence = {key: pack.evidence.get(key, []) for key in keys}
+        unseen = list({each.subject for listed in evidence.values() for each in listed} - {INDEX, *versions})
         with ThreadPoolExecutor(_READERS) as pool:
             versions.update(
                 zip(unseen, pool.map(lambda url: version_now(url, store.open_other), unseen), strict=True)
             )
         for key in keys:
             versions[INDEX], call = str(wanted[key]), wanted[key]
-            if all(version and version == versions[url] for url, (version, _) in evidence[key].items()):
-                found.outcomes[call] = pack["outcomes"][key]
-                found.published += [
-                    (call, url, checksum) for url, (_, checksum) in evidence[key].items() if checksum
-                ]
+            if all(each.version and each.version == versions[each.subject] for each in evidence[key]):
+                found.outcomes[call] = pack.outcomes[key]
+                found.published += [each._replace(call=call) for each in evidence[key] if each.checksum]
         if any(wanted[key] in found.outcomes for key in keys):
-            found.homes.update(pack["homes"])
+            found.homes.update(pack.homes)
     return found

@@ -18,10 +18,9 @@ import attrs
 from stagewise.backends.base import Backend
 from stagewise.definition import options
 from stagewise.definition.target import Target
-from stagewise.engine.tasks.steps import RETRY, SUCCESS, Try
+from stagewise.engine.tasks.steps import Try
 from stagewise.engine.tasks.task import Task
-from stagewise.engine.tracker import Verdict
-from stagewise.execution.collect import Collection
+from stagewise.execution.collect import gather
 from stagewise.execution.follower import Follower
 from stagewise.planning.arguments.calls import Single
 from stagewise.planning.code.dag_folder import DagFolder
@@ -31,8 +30,11 @@ from stagewise.planning.run import Run
 from stagewise.storage.results import open_manifest
 from stagewise_plugin.doctor import probe
 from stagewise_worker.common.errors import ConfigError, StagewiseError
+from stagewise_worker.protocol.codec import find
 from stagewise_worker.protocol.documents import Job, Plan
 from stagewise_worker.protocol.layout import PlanFolder, live_folder
+from stagewise_worker.protocol.news import News
+from stagewise_worker.protocol.records import End, Verdict
 from stagewise_worker.stores.base import Store
 
 _TRIES = 5
@@ -46,7 +48,7 @@ class Checkup:
     _backend: Backend
     _script: str
     _store: Store
-    _verdict: Verdict
+    _verdict: End
     _answer: dict[str, Any]
 
     def __init__(
@@ -136,9 +138,9 @@ class Checkup:
                 self._backend.store_address(), folder, 0, Try(number, _TRIES, _TRIES, plan.job)
             )
             self._verdict = asyncio.run(follower.follow(self._hear))
-            if self._verdict.verdict != RETRY:
+            if self._verdict.verdict != Verdict.RETRY:
                 break
-        if self._verdict.verdict == SUCCESS:
+        if self._verdict.verdict == Verdict.SUCCESS:
             return f"The call ran after {time.monotonic() - began:.0f} s."
         if any(words in self._verdict.message.lower() for words in _ABOUT_THE_IMAGE):
             return "The platform gave a machine."
@@ -151,9 +153,9 @@ class Checkup:
 
     def _image(self) -> str:
         assert self._planned
-        if self._verdict.verdict != SUCCESS:
+        if self._verdict.verdict != Verdict.SUCCESS:
             raise ConfigError(self._verdict.message)
-        manifest = Collection(self._store, self._planned[0]).publish()
+        manifest = gather(self._store, self._planned[0]).publish()
         self._answer = open_manifest(self._backend.store_address(), manifest)
         image = self._planned[2].runs_in.image or "the machine's own Python"
         return f"The worker ran with {image}, on {self._answer['machine']}."
@@ -177,7 +179,7 @@ class Checkup:
     def _clean_up(self) -> str:
         assert self._planned
         folder, _, job = self._planned
-        Collection(self._store, folder)  # Closes an attempt that Ctrl-C has left open.
+        gather(self._store, folder)  # Closes an attempt that Ctrl-C has left open.
         platform = self._backend.platform
         platform.release(self._store, self._run.installation, folder, job, needed=False)
         deadline = time.monotonic() + _CLEAN_UP_SECONDS
@@ -196,9 +198,9 @@ class Checkup:
             return known
         task = Task(self._store, folder, 0)
         task.catch_up()
-        process = task.state.attempt and task.state.attempt.start and task.state.attempt.start["by"]
-        news = process and self._store.find_json(f"{live_folder(self._run.installation)}{process}.news")
-        return [f"The worker on {news['machine']}"] if news and not news.get("left") else []
+        start = task.state.attempt.start if task.state.attempt else None
+        news = start and find(News, self._store, f"{live_folder(self._run.installation)}{start.by}.news")
+        return [f"The worker on {news.machine}"] if news and not news.left else []
 
     def _empty_run(self) -> None:
         for entry in list(self._store.entries(self._run.plans_folder)):

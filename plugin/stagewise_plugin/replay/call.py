@@ -25,8 +25,10 @@ from stagewise_worker.common.text import count_text, preview, preview_arguments
 from stagewise_worker.data.references import Cached, File
 from stagewise_worker.data.transfer import download
 from stagewise_worker.data.versions import listing_from_json
-from stagewise_worker.protocol.documents import Job, Ref, explaining_removal
+from stagewise_worker.protocol.codec import read
+from stagewise_worker.protocol.documents import Job, explaining_removal
 from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.protocol.outcomes import Arguments, Passed
 from stagewise_worker.runner import code, context
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values import pickling
@@ -106,7 +108,7 @@ def replay_call(store: Store, folder: PlanFolder, index: int, *, debug: bool = F
         return True
 
 
-def _stored_call(store: Store, folder: PlanFolder, index: int) -> tuple[Job, dict[str, Ref]]:
+def _stored_call(store: Store, folder: PlanFolder, index: int) -> tuple[Job, Arguments]:
     """The code that the call's task last ran, and the call's arguments."""
     plan = load_plan(store, folder.plan)
     if not 0 <= index < plan.calls:
@@ -115,9 +117,8 @@ def _stored_call(store: Store, folder: PlanFolder, index: int) -> tuple[Job, dic
     with explaining_removal(store, folder.plan):
         task = Task(store, folder, number)
         task.catch_up()
-        own = store.get_json(folder.inputs(number))[offset]
-    given = task.state.given.get(index)
-    if isinstance(given, dict) and "passed" in given:
+        own = read(list[Arguments], store, folder.inputs(number))[offset]
+    if isinstance(task.state.given.get(index), Passed):
         raise ConfigError(f"Call {index} was never made: its input is a failure of an earlier stage.")
     job = task.state.job or load_job(store, plan.job)
     return job, {**(plan.shared if job.shared is None else job.shared), **own}

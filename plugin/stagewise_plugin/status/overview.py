@@ -6,15 +6,14 @@ import logging
 import time
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import TypedDict
 
 from stagewise.report.reader import StageReader
+from stagewise.report.schema import Report, Wait
 from stagewise.storage.address import StoreAddress
 from stagewise_worker.common.errors import NotFound, StagewiseError
 from stagewise_worker.common.text import count_text
 from stagewise_worker.protocol.layout import PlanFolder
-
-Json = dict[str, Any]
 
 NO_STAGES = "This run has no stages. Declare one with @stage, and its progress, failures and cost show here."
 _UNPLANNED = {
@@ -56,7 +55,25 @@ class Run:
     stages: list[Stage]
 
 
-def overview(run: Run, patience: float | None = None) -> Json:
+class ShownStage(TypedDict):
+    name: str
+    state: str
+    red_tasks: list[int]
+    report: Report | None
+    notice: str | None
+    complete: bool
+    """Reading again would add nothing."""
+
+
+class Overview(TypedDict):
+    dag_id: str
+    run_id: str
+    state: str
+    notice: str | None
+    stages: list[ShownStage]
+
+
+def overview(run: Run, patience: float | None = None) -> Overview:
     """It returns within about `patience` seconds, with whatever has been read by then."""
     deadline = None if patience is None else time.monotonic() + patience
     readers = {stage.name: _reader(*stage.place) for stage in run.stages if stage.place}
@@ -72,15 +89,17 @@ def overview(run: Run, patience: float | None = None) -> Json:
     }
 
 
-def _described(stage: Stage, reader: StageReader | None, deadline: float | None) -> Json:
-    found = {"name": stage.name, "state": stage.state, "red_tasks": stage.red_tasks, "report": None}
+def _described(stage: Stage, reader: StageReader | None, deadline: float | None) -> ShownStage:
+    found = ShownStage(
+        name=stage.name, state=stage.state, red_tasks=stage.red_tasks, report=None, notice=None, complete=True
+    )
     if not (reader and stage.place):
-        return {**found, "notice": _UNPLANNED.get(stage.state, _NO_PLAN), "complete": True}
+        return {**found, "notice": _UNPLANNED.get(stage.state, _NO_PLAN)}
     url = stage.place[0].url
     try:
         report = reader.report(None if deadline is None else max(0, deadline - time.monotonic()))
     except NotFound as error:
-        return {**found, "notice": str(error), "complete": True}
+        return {**found, "notice": str(error)}
     except Exception as error:
         if not isinstance(error, StagewiseError):
             _log.exception("Could not read the stage %s in %s", stage.name, url)
@@ -89,7 +108,7 @@ def _described(stage: Stage, reader: StageReader | None, deadline: float | None)
     if report is None:
         return {**found, "notice": _SLOW.format(url), "complete": False}
     report["waiting"] = report["waiting"] + [
-        {"reason": reason, "tasks": stage.task_states[state]}
+        Wait(reason=reason, tasks=stage.task_states[state])
         for state, reason in _HELD_BY_AIRFLOW.items()
         if state in stage.task_states
     ]
@@ -97,7 +116,7 @@ def _described(stage: Stage, reader: StageReader | None, deadline: float | None)
     return {**found, "report": report, "notice": _shortfall(report, url), "complete": complete}
 
 
-def _shortfall(report: Json, url: str) -> str | None:
+def _shortfall(report: Report, url: str) -> str | None:
     if report["stalled"]:
         return _SLOW.format(url) + " These figures are from its last answer."
     if report["unread_tasks"]:

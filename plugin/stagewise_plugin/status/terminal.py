@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from stagewise.engine.tasks.steps import call_label
+from stagewise.report.schema import Report, Resources
+from stagewise_plugin.status.overview import Overview
 from stagewise_worker.common.text import count_text, size_text
 
-Json = dict[str, Any]
 
-
-def summary(overview: Json) -> str:
+def summary(overview: Overview) -> str:
     lines = [f"{overview['dag_id']} / {overview['run_id']}: {overview['state']}"]
     lines += [overview["notice"]] if overview["notice"] else []
     for stage in overview["stages"]:
@@ -33,8 +32,8 @@ def _harmless(line: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)
 
 
-def _figures(report: Json) -> Iterator[str]:
-    calls, lost, cache, cost = (report[name] for name in ("calls", "preemptions", "cache", "cost"))
+def _figures(report: Report) -> Iterator[str]:
+    calls, lost, cache, cost = report["calls"], report["preemptions"], report["cache"], report["cost"]
     counts = [f"{calls[kind]:,} {kind}" for kind in ("done", "reused", "running", "waiting", "failed")]
     counts += [f"{calls['passed']:,} failed upstream"] * bool(calls["passed"])
     yield f"calls        {calls['total']:,}: {', '.join(counts)}"
@@ -62,13 +61,13 @@ def _figures(report: Json) -> Iterator[str]:
     yield f"machines     {cost['machine_hours']:,.3f} machine-hours{estimate}"
 
 
-def _resources(used: Json) -> str:
+def _resources(used: Resources) -> str:
     asked = f" of {size_text(used['memory_requested'][-1])}" if used["memory_requested"] else ""
     cpus = f"{used['cpu_used'] or 0:.2f} of {used['cpu_requested']:g} CPUs"
     return f"{cpus}, peak memory {size_text(used['memory_peak'] or 0)}{asked}"
 
 
-def _troubles(report: Json) -> Iterator[str]:
+def _troubles(report: Report) -> Iterator[str]:
     for wait in report["waiting"]:
         yield f"waiting      {count_text(wait['tasks'], 'task')} for {wait['reason']}"
     if report["halted"]:
@@ -76,6 +75,6 @@ def _troubles(report: Json) -> Iterator[str]:
     for group in report["failures"]:
         example = group["examples"][0]
         yield f"failed       {group['count']:,} x {group['error']}"
-        yield f"             such as {call_label(example['call'], example)}, in task {example['task']}"
+        yield f"             such as {call_label(example['call'], example['arguments'])}, in task {example['task']}"
     if others := report["calls"]["failed"] - sum(group["count"] for group in report["failures"]):
         yield f"failed       {others:,} x other causes"

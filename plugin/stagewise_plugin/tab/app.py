@@ -48,10 +48,12 @@ def report(dag_id: str, run_id: str, user: GetUserDep) -> Response:
         raise HTTPException(404, "There is no such run. It may have been deleted.")
     found = overview(run, PATIENCE)
     learn_secrets()
-    found["may_clear"] = get_auth_manager().is_authorized_dag(
+    may_clear = get_auth_manager().is_authorized_dag(
         method="PUT",
         access_entity=DagAccessEntity.TASK_INSTANCE,
         details=DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id)),
         user=user,
     )
-    return Response(to_json(masked(found)), media_type="application/json", headers=_HEADERS)
+    return Response(
+        to_json({**masked(found), "may_clear": may_clear}), media_type="application/json", headers=_HEADERS
+    )

@@ -4,7 +4,7 @@ import json
 import math
 
 from stagewise import File
-from stagewise.execution.collect import Collection
+from stagewise.execution.collect import gather
 from stagewise.storage.results import make_handle, open_manifest
 
 
@@ -14,7 +14,7 @@ def test_a_thousand_calls_outlast_their_tokens_and_unreadable_logs_in_few_reques
     unreadable = cloud.fail("GET", r"/log/0/\d+/\d+", 403, times=math.inf, reason="forbidden")
     stage.start().wait_for_line("Running")
     cloud.tokens.expire_all()
-    manifest = Collection(stage.wait().store, stage.folder).publish()
+    manifest = gather(stage.wait().store, stage.folder).publish()
     assert [len(value) - 500 for value in open_manifest(stage.address, manifest)] == list(range(1000))
     assert [task.outcomes for task in stage.tasks] == [[("success", "")]] * 2
 
@@ -39,5 +39,5 @@ def test_a_file_made_in_a_call_is_read_with_the_machines_token(rig, local, cloud
 
     cloud.storage.put("bucket", "key", b"x")
     stage = rig.plan(read, {"name": ["key"]}, on=local()).start().wait()
-    manifest = Collection(stage.store, stage.folder).publish()
+    manifest = gather(stage.store, stage.folder).publish()
     assert list(open_manifest(stage.address, manifest)) == [("x", False)]

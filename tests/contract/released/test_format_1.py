@@ -18,7 +18,7 @@ from stagewise.storage.arrivals import Claims
 from stagewise.storage.results import open_manifest
 from stagewise_plugin.status.overview import Run, Stage, overview
 from stagewise_plugin.status.terminal import summary
-from stagewise_worker.protocol.layout import FORMAT, PlanFolder
+from stagewise_worker.protocol.layout import PlanFolder
 from tests.support.rig import Rig, Staged
 from tests.support.simulators.cloud import Cloud, set_env
 
@@ -113,7 +113,7 @@ def test_an_unfinished_task_resumes_from_its_checkpoint(rig, home):
     plan = load_plan(store, folder.plan)
     stage = Staged(rig, address, store, folder, plan, load_job(store, plan.job))
     (task,) = stage.tasks
-    assert (task.state().unfinished, task.state().open_attempt.start["machine"]) == ([1], "local-0")
+    assert (task.state().unfinished, task.state().open_attempt.start.machine) == ([1], "local-0")
     run = PlannedRun("released", "dag", "run", "unfinished", {})
     task.job = renew_job(store, folder, run, rig.recipe("jobs:unfinished"), {})
     task.try_number, task.max_tries = 2, task.max_tries + 1
@@ -161,8 +161,7 @@ def test_clean_removes_the_run_and_keeps_the_claims(rig, home):
 
 
 def test_a_later_format_is_refused_and_left_alone(rig, home):
-    later = FORMAT + 1
-    upgrade = f"store format {later}, and this stagewise reads up to {FORMAT}. Upgrade"
+    later, upgrade = 99, r"store format 99, and this stagewise reads up to \d+\. Upgrade"
     folder = home / folder_of(home, "values").path
     for path in (folder / "plan", home / XCOM["values"]["manifest"]):
         path.write_text(json.dumps({**json.loads(path.read_text()), "format": later}))
@@ -171,6 +170,3 @@ def test_a_later_format_is_refused_and_left_alone(rig, home):
         with pytest.raises(StoreError, match=upgrade):
             action()
     assert set(home.rglob("*")) == before
-    (home / "v1").rename(home / f"v{later}")
-    with pytest.raises(StoreError, match=upgrade):
-        results(home, "values")

@@ -15,17 +15,17 @@ import psutil
 import tests.conftest  # noqa: F401 (It keeps Airflow out of the developer's home.)
 from devtools.waiting import wait_for
 from stagewise import Cached, Local
-from stagewise.execution.collect import Collection
+from stagewise.execution.collect import gather
 from stagewise.planning.arguments.calls import Zipped
 from stagewise.storage.arrivals import Claims, Watch
-from stagewise.storage.results import make_handle, open_handle
-from stagewise_worker.protocol.layout import FORMAT
+from stagewise.storage.results import make_handle, open_manifest
+from stagewise_worker.protocol.documents import Manifest
 from stagewise_worker.stores.base import ROOT
 from tests.e2e.airflow.steering import is_running
 from tests.support.rig import Rig
 from tests.support.simulators.cloud import Cloud
 
-FOLDER = Path(__file__).with_name(f"format-{FORMAT}")
+FOLDER = Path(__file__).with_name(f"format-{Manifest.FORMAT}")
 # These hold the host's name, or a copy of the worker.
 LEFT_OUT = tuple(f"{ROOT}/{name}/" for name in ("fleets", "live", "workers"))
 JOBS = """\
@@ -68,10 +68,10 @@ def run_stages(rig):
 
     def run(name, *arguments, **options):
         stage = rig.run(f"jobs:{name}", *arguments, run={"stage": name}, **options)
-        collection = Collection(stage.store, stage.folder)
+        collection = gather(stage.store, stage.folder)
         collection.store_report()
         handles[name] = make_handle(stage.address, collection.publish())
-        return open_handle(handles[name])
+        return open_manifest(stage.address, handles[name]["manifest"])
 
     values = run(
         "values", {"size": [1, 1000, 270_000, -1]}, {"tag": "t"}, batch_size=2, tolerate=1, reuse=True

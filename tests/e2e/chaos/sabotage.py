@@ -12,8 +12,8 @@ def forget_outcomes(state, number, record, job):
 
 
 def admit_everyone(ledger):
-    for slot in ledger["slots"].values():
-        slot["granted"] = True
+    for slot in ledger.slots.values():
+        slot.granted = True
 
 
 TaskState._open = forget_outcomes

@@ -8,10 +8,9 @@ import pytest
 
 from stagewise import GKE, ComputeEngine
 from stagewise.backends.fleet.driver import fleet_ledger
-from stagewise.engine.ledgers import slots
 from stagewise.engine.tasks import steps
 from stagewise.report import bars, durations
-from stagewise.report.build import BARS_SHOWN, MACHINES_SHOWN, build_report
+from stagewise.report.build import BARS_SHOWN, MACHINES_SHOWN, Sources, build_report
 from stagewise.report.digest import TracedTask
 from stagewise.storage.address import StoreAddress
 from stagewise_plugin.console import console_link, find_link
@@ -41,7 +40,7 @@ def started(stage, index, job=None, **start):
 
 
 def write(task, record):
-    task.store.put(task.folder.record(task.index, task.position), to_json(record))
+    task.store.put(task.folder.record(task.index, task.position), to_json({"by": "process", **record}))
     task.catch_up()
 
 
@@ -52,7 +51,7 @@ def finish(task, calls, seconds):
 
 def report_of(stage, tasks, now):
     digests = [task.digest() for task in tasks]
-    return build_report(stage.folder, stage.plan, tasks[0].state.job, digests, slots.EMPTY, now)
+    return build_report(Sources(stage.folder, stage.plan, tasks[0].state.job), digests, now)
 
 
 def on(stage, backend, **options):
@@ -103,7 +102,7 @@ def test_two_lost_attempts_on_one_machine_are_charged_once(rig, backend, options
     stage = rig.plan(lambda x: x, {"x": range(2)})
     tasks = [started(stage, index, on(stage, backend, **options), cpus=8) for index in range(2)]
     for task in tasks:
-        write(task, {**steps.close("lost", "preempted"), "at": 3600})
+        write(task, {"kind": "close", "cause": "lost", "detail": "preempted", "at": 3600})
     report = report_of(stage, tasks, 99_999)
     assert (report["cost"]["machine_hours"], report["cost"]["estimate"]) == (hours, estimate)
     assert report["preemptions"]["work_seconds"] == 7200
@@ -115,7 +114,9 @@ def test_gaps_are_bridged_only_if_short():
 
 def test_calls_of_no_time_have_a_histogram():
     durations.add(buckets := {}, 0)
-    assert [row[2:] for row in durations.describe(buckets)["bins"] if row[2]] == [[1, 0]]
+    assert [(row.calls, row.stragglers) for row in durations.describe(buckets)["bins"] if row.calls] == [
+        (1, 0)
+    ]
 
 
 def test_a_try_links_to_its_pod_or_vm(rig):

@@ -10,8 +10,8 @@ from stagewise_worker.common.errors import ConfigError
 # A replay changes its process, as the function does.
 PROGRAM = """
 import sys
-from stagewise_plugin.replay import replay_call
-from stagewise_worker.layout import PlanFolder
+from stagewise_plugin.replay.call import replay_call
+from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores import open_store
 url, path, index, debug = sys.argv[1:]
 sys.exit(not replay_call(open_store(url), PlanFolder(path), int(index), debug=bool(debug)))

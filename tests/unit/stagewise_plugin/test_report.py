@@ -6,7 +6,7 @@ import pytest
 
 from devtools.waiting import wait_for
 from stagewise import Cached, current
-from stagewise.execution.collect import Collection
+from stagewise.execution.collect import gather
 from stagewise.report.reader import StageReader, open_store
 from stagewise.storage.address import StoreAddress
 from stagewise.storage.retention import clean
@@ -84,7 +84,7 @@ def test_figures_agree_with_what_the_calls_did(rig, tmp_path):
     assert "8: 5 done, 0 reused, 0 running, 0 waiting, 3 failed" in text
     assert "2 x ValueError: bad 2" in text
 
-    Collection(stage.store, stage.folder).store_report()
+    gather(stage.store, stage.folder).store_report()
     stored = read(stage, idle_since=0)
     assert {**stored, "at": 0} == {**report, "at": 0}
 
@@ -109,7 +109,7 @@ def test_a_live_stage_is_followed_and_only_news_is_read(rig, tmp_path, reads):
     assert counted(report) == {"total": 3, "done": 1, "running": 1, "waiting": 1}
     assert report["workers"] == {"now": 1, "target": 1, "elastic": False}
     assert report["seconds_left"] > 0
-    assert len(reads) <= 3, "the ledger, and the end of each live journal at most"
+    assert len(reads) <= 4, "the two ledgers, and the end of each live journal at most"
 
     (tmp_path / "gate").touch()
     stage.wait()
@@ -117,7 +117,7 @@ def test_a_live_stage_is_followed_and_only_news_is_read(rig, tmp_path, reads):
     reads.clear()
     read(stage)
     assert not [key for key in reads if "/journal/" in key], "ended tasks have digests"
-    Collection(stage.store, stage.folder).store_report()
+    gather(stage.store, stage.folder).store_report()
     reads.clear()
     read(stage, idle_since=0)
     assert reads == [f"{stage.folder.path}/report"]
@@ -133,7 +133,7 @@ def test_reuse_and_clearing_move_calls_between_the_counts(rig):
     assert counted(read(stage, reader)) == {"total": 3, "reused": 2, "waiting": 1}
     stage.start().wait()
     assert counted(read(stage, reader)) == {"total": 3, "reused": 2, "done": 1}
-    Collection(stage.store, stage.folder).store_report()
+    gather(stage.store, stage.folder).store_report()
     stage.tasks[0].clear()
     stage.wait()
     assert counted(read(stage, reader, idle_since=time.time())) == {"total": 3, "reused": 1, "done": 2}
@@ -152,7 +152,7 @@ def test_data_that_cannot_be_read_is_explained(rig, tmp_path):
         return found["notice"]
 
     stage = rig.run(lambda: 1)
-    Collection(stage.store, stage.folder).store_report()
+    gather(stage.store, stage.folder).store_report()
     assert shown(stage)["stages"][0]["notice"] is None
     assert "mount it at the same path" in notice(stage, StoreAddress(str(tmp_path / "elsewhere")))
     (tmp_path / "loop").symlink_to(tmp_path / "loop")

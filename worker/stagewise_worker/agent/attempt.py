@@ -17,16 +17,18 @@ from stagewise_worker.agent.runner_process import RunnerProcess
 from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import StagewiseError
 from stagewise_worker.common.text import shorten
-from stagewise_worker.protocol.documents import Ref
-from stagewise_worker.protocol.journal import Cause, Record
+from stagewise_worker.protocol.codec import read
 from stagewise_worker.protocol.layout import AttemptRef
+from stagewise_worker.protocol.outcomes import Arguments, CallError, ErrorKind
+from stagewise_worker.protocol.records import Cause, Past, Want
 from stagewise_worker.values.secret import Vault
 
 _TRACEBACKS_LOGGED = 20
+_NO_PAST = Past()
 
 
 class _Leave(Exception):
-    def __init__(self, cause: str, detail: str) -> None:
+    def __init__(self, cause: Cause, detail: str) -> None:
         self.cause, self.detail = cause, detail
 
 
@@ -37,7 +39,7 @@ def run_attempt(
     fault = ""
     try:
         with suppress(Fenced):
-            want = patiently(lambda: host.store.get_json(ref.folder.record(ref.task, ref.number)))
+            want = patiently(lambda: read(Want, host.store, ref.folder.record(ref.task, ref.number)))
             _Attempt(host, ref, want, stop, devices).run()
     except Exception as error:
         traceback.print_exc()
@@ -58,7 +60,7 @@ class _Attempt:
         self,
         host: Host,
         ref: AttemptRef,
-        want: Record,
+        want: Want,
         stop: threading.Event,
         devices: tuple[int, ...] | None,
     ) -> None:
@@ -67,7 +69,7 @@ class _Attempt:
         self._want = want
         self._stop = stop
         self._devices = devices
-        self._job = host.job(want["job"])
+        self._job = host.job(want.job)
         self._plan = host.plan(ref.folder)
         self._recorder = Recorder(host, ref)
         self._folder = host.folder / ref.id
@@ -94,13 +96,15 @@ class _Attempt:
             raise SystemExit(128 + signal.SIGTERM)
         self._recorder.close(cause, detail)
 
-    def _run_calls(self) -> tuple[str, str]:
+    def _run_calls(self) -> tuple[Cause, str]:
         try:
-            inputs = patiently(lambda: self._host.store.get_json(self._ref.folder.inputs(self._ref.task)))
+            inputs = patiently(
+                lambda: read(list[Arguments], self._host.store, self._ref.folder.inputs(self._ref.task))
+            )
             if self._job.vault:
                 self._vault = self._host.vault(self._ref.id, self._tick)
             shared = self._plan.shared if self._job.shared is None else self._job.shared
-            for position, index in enumerate(self._want["calls"]):
+            for position, index in enumerate(self._want.calls):
                 if reason := self._reason_to_leave(first=position == 0):
                     self._release_runner(keep=False)
                     return reason
@@ -114,7 +118,7 @@ class _Attempt:
             return Cause.FATAL, _explain(error)
         return Cause.FINISHED, ""
 
-    def _reason_to_leave(self, first: bool) -> tuple[str, str] | None:
+    def _reason_to_leave(self, first: bool) -> tuple[Cause, str] | None:
         self._tick()
         if self._host.notice:
             return Cause.YIELDED if first else Cause.LOST, self._host.notice[1]
@@ -130,15 +134,15 @@ class _Attempt:
 
     def _gives_up(self) -> bool:
         """A guess from the stage's counts when the attempt was wanted. The watcher has the last word."""
-        if not self._failed or self._want["give_up"] is None:
+        stage = self._want.give_up
+        if not self._failed or stage is None:
             return False
-        limit, ok, failed = self._want["give_up"]
-        return bool(failed + self._failed > max(limit, ok + self._ok))
+        return stage.failed + self._failed > max(stage.limit, stage.ok + self._ok)
 
-    def _run_call(self, index: int, refs: dict[str, Ref]) -> None:
+    def _run_call(self, index: int, refs: Arguments) -> None:
         self._host.has_worked = True
-        past = self._want["past"].get(str(index), {})
-        if self._want["careful"]:
+        past = self._want.past.get(str(index), _NO_PAST)
+        if self._want.careful:
             self._recorder.running(index)
         self._recorder.log.begin_call(index, f"[{index}] " if self._plan.batch_size > 1 else "")
         call = Call(
@@ -150,39 +154,39 @@ class _Attempt:
             self._ref,
             self._vault,
             index,
-            past.get("checkpoint"),
+            past.checkpoint,
             self._job.timeout,
-            self._want["memory"],
+            self._want.memory,
         )
         try:
             try:
-                outcome = call.run(past.get("attempts", 0) + 1, refs, self._plan.mapped, self._tick)
+                outcome = call.run(past.attempts + 1, refs, self._plan.mapped, self._tick)
             finally:
                 self._call_data.release()
                 self._recorder.log.end_call()
         except CallFailed as failure:
-            self._record_failure(call, failure.fields, final=past.get("errors", 0) >= self._job.retries)
+            self._record_failure(call, failure, final=past.errors >= self._job.retries)
         else:
             self._ok += 1
             self._recorder.supersede(call.checkpoint)
             self._recorder.outcome(index, outcome, call.began, call.cpu, call.peak)
 
-    def _record_failure(self, call: Call, fields: dict[str, str], final: bool) -> None:
-        if self._host.notice and fields["kind"] in ("exit", "crash"):
+    def _record_failure(self, call: Call, failure: CallFailed, final: bool) -> None:
+        if self._host.notice and failure.kind in (ErrorKind.EXIT, ErrorKind.CRASH):
             # Either the shutdown killed it, or it saw `preempting` and left.
             raise _Leave(Cause.LOST, self._host.notice[1])
         mask = self._host.mask
-        error = {
-            "kind": fields["kind"],
-            "error": shorten(mask(fields["error"]), 2000),
-            "traceback": shorten(mask(fields["traceback"]), 8000),
-            "arguments": mask(call.arguments or "arguments not yet loaded"),
-        }
+        error = CallError(
+            failure.kind,
+            shorten(mask(failure.error), 2000),
+            shorten(mask(failure.traceback), 8000),
+            mask(call.arguments or "arguments not yet loaded"),
+        )
         self._errors += 1
         self._failed += final
-        trace = error["traceback"] if self._errors <= _TRACEBACKS_LOGGED else ""
+        trace = error.traceback if self._errors <= _TRACEBACKS_LOGGED else ""
         self._recorder.log.say(
-            f"{trace}[stagewise] Call {call.index} ({error['arguments']}) failed: {error['error']}"
+            f"{trace}[stagewise] Call {call.index} ({error.arguments}) failed: {error.error}"
         )
         self._recorder.error(call.index, error, call.began)
 
@@ -205,7 +209,7 @@ class _Attempt:
             self._runner.close()
             self._runner = None
         if self._runner is None:
-            idle = self._host.runners.take((self._want["job"], self._devices))
+            idle = self._host.runners.take((self._want.job, self._devices))
             self._runner = idle or self._host.new_runner(self._job, self._vault, self._devices)
         return self._runner
 
@@ -215,7 +219,7 @@ class _Attempt:
         if not (runner and runner.alive):
             return
         if keep and runner.may_wait(log.write, self._tick):
-            self._host.runners.give((self._want["job"], self._devices), runner)
+            self._host.runners.give((self._want.job, self._devices), runner)
             self._runner = None
         elif not runner.end(EXIT_SECONDS, log.write, self._tick):
             log.say(f"[stagewise] The worker process was killed, as it had not ended in {EXIT_SECONDS} s.")

@@ -20,9 +20,10 @@ from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import ConfigError, StagewiseError
 from stagewise_worker.common.text import size_text
 from stagewise_worker.data.references import Cached, File
-from stagewise_worker.protocol.documents import ASKED, Outcome, Ref
+from stagewise_worker.protocol.documents import ASKED
 from stagewise_worker.protocol.layout import AttemptRef
-from stagewise_worker.values.blobs import BlobReader
+from stagewise_worker.protocol.outcomes import Arguments, Blob, ErrorKind, Outcome, Parts, Ref
+from stagewise_worker.values.blobs import BlobReader, checksum_in
 from stagewise_worker.values.pickling import StandIn
 from stagewise_worker.values.secret import Sealed, Secret, Vault, holds_any
 
@@ -33,8 +34,8 @@ EXIT_SECONDS, _FAILED_EXIT_SECONDS = 300, 5
 
 
 class CallFailed(Exception):
-    def __init__(self, kind: str, error: str, traceback: str = "") -> None:
-        self.fields = {"kind": kind, "error": error, "traceback": traceback}
+    def __init__(self, kind: ErrorKind, error: str, traceback: str = "") -> None:
+        self.kind, self.error, self.traceback = kind, error, traceback
 
 
 class _HoldsSecret(Exception):
@@ -52,16 +53,16 @@ class Downloads:
     def fetch(self, ref: Ref) -> bytes | Path:
         return patiently(lambda: self._reader.small(ref) or self._file(ref))
 
-    def keep_only(self, refs: dict[str, Ref]) -> None:
+    def keep_only(self, refs: Arguments) -> None:
         if self._held:
             for path in self._held - {
-                self._folder / ref[3] for ref in refs.values() if isinstance(ref, list)
+                self._folder / ref.sha256 for ref in refs.values() if isinstance(ref, Blob)
             }:
                 path.unlink()
                 self._held.remove(path)
 
     def _file(self, ref: Ref) -> Path:
-        path = self._folder / ref[3]
+        path = self._folder / checksum_in(ref)
         if path not in self._held:
             self._folder.mkdir(exist_ok=True)
             with self._reader.open(ref) as source, path.open("wb") as file:
@@ -94,7 +95,7 @@ class Call:
     _weighed: float = field(default_factory=time.monotonic)
     _progressed: float = 0
 
-    def run(self, number: int, refs: dict[str, Ref], mapped: bool, tick: Callable[[], None]) -> Outcome:
+    def run(self, number: int, refs: Arguments, mapped: bool, tick: Callable[[], None]) -> Outcome:
         """The call's outcome, or `CallFailed`. `tick` is called often, and may raise to end the call."""
         self.downloads.keep_only(refs)
         pickles, folder = {name: self.downloads.fetch(ref) for name, ref in refs.items()}, self.attempt.folder
@@ -119,7 +120,7 @@ class Call:
             self.runner.close()
             if death.out_of_memory:
                 raise self._out_of_memory() from None
-            raise CallFailed("crash", f"The call's process {_ending(death.status)}.") from None
+            raise CallFailed(ErrorKind.CRASH, f"The call's process {_ending(death.status)}.") from None
 
     def _conclude(
         self, tick: Callable[[], None], kind: str, payload: Any, cpu: float, peak: int, must_end: bool
@@ -131,20 +132,20 @@ class Call:
         )
         if must_end and not self._let_end(tick, failed=kind != "value") and kind == "value":
             raise CallFailed(
-                "timeout",
+                ErrorKind.TIMEOUT,
                 "The function returned, but a thread, process or exit handler of its own did not end. "
                 "Wait for it in the function, or make it a daemon.",
             )
         if isinstance(stored, StagewiseError):
-            raise CallFailed("error", str(stored))
+            raise CallFailed(ErrorKind.ERROR, str(stored))
         if kind == "value":
             if fault := self.call_data.conclude():
-                raise CallFailed("error", fault)
-            return stored or {"parts": self._parts}
+                raise CallFailed(ErrorKind.ERROR, fault)
+            return stored or Parts(self._parts)
         if kind == "error":
-            raise CallFailed(**payload)
-        self.recorder.log.say(payload["traceback"])
-        raise ConfigError(payload["error"])
+            raise CallFailed(payload.kind, payload.error, payload.traceback)
+        self.recorder.log.say(payload.traceback)
+        raise ConfigError(payload.error)
 
     def _let_end(self, tick: Callable[[], None], *, failed: bool) -> bool:
         if failed:
@@ -169,7 +170,8 @@ class Call:
         if self.timeout and now - self._clock > (self.timeout if self.arguments else max(self.timeout, 600)):
             self._stop_runner()
             raise CallFailed(
-                "timeout", f"The call timed out after {self.timeout:g} s. Raise timeout= if it needs more."
+                ErrorKind.TIMEOUT,
+                f"The call timed out after {self.timeout:g} s. Raise timeout= if it needs more.",
             )
         if self.memory and self.host.settings.fleet and now - self._weighed >= _WAKE_SECONDS:
             self._weighed = now
@@ -183,7 +185,7 @@ class Call:
 
     def _out_of_memory(self) -> CallFailed:
         limit = f" of {size_text(self.memory)}" if self.memory else ""
-        return CallFailed("memory", f"The call ran out of its memory{limit}. Raise memory=.")
+        return CallFailed(ErrorKind.MEMORY, f"The call ran out of its memory{limit}. Raise memory=.")
 
     def _on_begin(self, arguments: str, names: list[str]) -> None:
         self._names = names
@@ -244,7 +246,6 @@ class Call:
         if time.monotonic() - max(self._progressed, self._clock - _PROGRESS_SECONDS + 1) >= _PROGRESS_SECONDS:
             self._progressed = time.monotonic()
             self.recorder.log.say(f"[stagewise] Call {self.index} has done {done:g} of {total:g}.")
-            self.host.heartbeat.report(self.attempt.id, progress=[self.index, done, total])
 
     def _on_preempt(self) -> None:
         self.recorder.log.end_call()

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import threading
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from stagewise_worker.common.errors import StoreError
 from stagewise_worker.protocol.layout import live_folder
-from stagewise_worker.stores.base import Store, to_json
+from stagewise_worker.protocol.news import News, Written
+from stagewise_worker.stores.base import Store
 
 PULSE_SECONDS = 15
 
@@ -22,7 +23,7 @@ class Heartbeat:
     def __init__(self, store: Store, installation: str, process: str, machine: str) -> None:
         self._store = store
         self._key = live_folder(installation) + process
-        self._news: dict[str, Any] = {"machine": machine, "running": {}, "done": {}}
+        self._news = News(machine)
         self._written = b""
         self._lock = threading.Lock()
         self._changed = threading.Event()
@@ -31,37 +32,45 @@ class Heartbeat:
     def start(self) -> None:
         self._thread.start()
 
-    def announce(self, **facts: Any) -> None:
-        with self._lock:
-            self._news.update(facts)
-        self._changed.set()
+    def announce_datasets(self, datasets: list[str]) -> None:
+        with self._editing() as news:
+            news.datasets = datasets
 
-    def report(self, attempt: str, **facts: Any) -> None:
-        with self._lock:
-            self._news["running"].setdefault(attempt, {}).update(facts)
-        self._changed.set()
+    def announce_leaving(self) -> None:
+        with self._editing() as news:
+            news.leaving = True
+
+    def report(self, attempt: str, written: Written) -> None:
+        with self._editing() as news:
+            news.running[attempt] = written
 
     def finish(self, attempt: str, fault: str = "") -> None:
         """The attempt has no process any more. `fault` says why, if its journal could not be told."""
-        with self._lock:
-            self._news["running"].pop(attempt, None)
-            self._news["done"][attempt] = fault
-        self._changed.set()
+        with self._editing() as news:
+            news.running.pop(attempt, None)
+            news.done[attempt] = fault
 
     def forget(self, attempt: str) -> None:
-        with self._lock:
-            self._news["done"].pop(attempt, None)
+        with self._editing() as news:
+            news.done.pop(attempt, None)
 
     def leave(self) -> None:
-        self.announce(left=True)
+        with self._editing() as news:
+            news.left = True
         self._thread.join(10)
+
+    @contextmanager
+    def _editing(self) -> Iterator[News]:
+        with self._lock:
+            yield self._news
+        self._changed.set()
 
     def _keep_up(self) -> None:
         pulsed = -float("inf")
         while True:
             self._changed.clear()
             with self._lock:
-                news, left = to_json(self._news), "left" in self._news
+                news, left = self._news.to_bytes(), self._news.left
             with suppress(StoreError):
                 if news != self._written:
                     self._store.put(self._key + ".news", news)

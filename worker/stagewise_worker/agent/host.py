@@ -22,7 +22,7 @@ from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import ConfigError, Damaged
 from stagewise_worker.common.masking import Masker
 from stagewise_worker.data.cache.leases import Cache
-from stagewise_worker.protocol.documents import Job, Plan
+from stagewise_worker.protocol.documents import Job, Plan, load
 from stagewise_worker.protocol.layout import PlanFolder, digest
 from stagewise_worker.protocol.settings import Settings
 from stagewise_worker.stores import open_store
@@ -89,7 +89,7 @@ class Host:
 
     def announce_datasets(self) -> None:
         with suppress(OSError):  # A cache that cannot be used is reported when a call needs it.
-            self.heartbeat.announce(datasets=sorted(self.cache.held()[:_DATASETS_ANNOUNCED]))
+            self.heartbeat.announce_datasets(sorted(self.cache.held()[:_DATASETS_ANNOUNCED]))
 
     def give_notice(self, reason: str) -> None:
         """Safe in a signal handler."""
@@ -173,7 +173,7 @@ class Host:
         return folder
 
     def _load_job(self, key: str) -> Job:
-        return patiently(lambda: Job.load(self.store, key))
+        return patiently(lambda: load(Job, self.store, key))
 
     def _load_plan(self, folder: PlanFolder) -> Plan:
-        return patiently(lambda: Plan.load(self.store, folder.plan))
+        return patiently(lambda: load(Plan, self.store, folder.plan))

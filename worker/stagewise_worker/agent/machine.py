@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from stagewise_worker.agent.attempt import run_attempt
 from stagewise_worker.agent.host import Host
 from stagewise_worker.common.errors import NotFound, StoreError
+from stagewise_worker.protocol.codec import read
+from stagewise_worker.protocol.fleet import FleetLedger, Placement, Room
 from stagewise_worker.protocol.layout import AttemptRef
 
 
 @dataclass
 class _Running:
-    placement: dict[str, Any]
+    placement: Placement
     devices: tuple[int, ...]
     stop: threading.Event = field(default_factory=threading.Event)
     thread: threading.Thread | None = None
@@ -28,8 +28,8 @@ class Machine:
         self._host = host
         self._key = ledger_key
         self._generation: str | None = None
-        self._record: dict[str, Any] | None = None
-        self._placed: dict[str, dict[str, Any]] = {}
+        self._room: Room = {}
+        self._placed: dict[str, Placement] = {}
         self._running: dict[str, _Running] = {}
         self._done: set[str] = set()
         self._dismissed = False
@@ -49,7 +49,7 @@ class Machine:
             host.give_notice("the machine reached its max_lifetime")
         leaving = self._dismissed or host.notice is not None or host.too_old_for(None)
         if leaving:
-            host.heartbeat.announce(leaving=True)
+            host.heartbeat.announce_leaving()
         if not self._running:
             # Its first work takes some turns of the store to reach it.
             least = 0 if host.has_worked else 10 * host.store.pace
@@ -64,20 +64,17 @@ class Machine:
             entry = store.stat(self._key)
             if entry and entry.generation == self._generation:
                 return
-            data, self._generation = store.read(self._key)
+            ledger = read(FleetLedger, store, self._key)
         except NotFound:
             self._dismissed = True
             return
-        except StoreError as error:
+        except StoreError as error:  # If it is damaged, a watcher will start it afresh.
             print(f"stagewise: {error}", file=sys.stderr)
             return
-        try:
-            ledger = json.loads(data)
-        except ValueError:
-            return  # A watcher will start it afresh.
-        self._record = ledger["machines"].get(me)
-        self._dismissed = self._record is None or self._record["dismissed"]
-        self._placed = {id: placed for id, placed in ledger["placements"].items() if placed["machine"] == me}
+        self._generation, machine = entry.generation if entry else None, ledger.machines.get(me)
+        self._dismissed = machine is None or machine["dismissed"]
+        self._room = machine["room"] if machine else self._room
+        self._placed = {id: placed for id, placed in ledger.placements.items() if placed.machine == me}
 
     def _reap(self) -> None:
         for id, running in list(self._running.items()):
@@ -90,30 +87,31 @@ class Machine:
 
     def _obey(self) -> None:
         for id, running in self._running.items():
-            if id in self._placed and self._placed[id]["stop"]:
+            if id in self._placed and self._placed[id].stop:
                 running.stop.set()
         for id, placement in self._placed.items():
             if id in self._running or id in self._done:
                 continue
-            if placement["stop"]:
+            if placement.stop:
                 self._done.add(id)
                 self._host.heartbeat.finish(id)
             elif not (self._host.notice or self._host.draining) and self._has_room(placement):
                 self._start(id, placement)
 
-    def _has_room(self, placement: dict[str, Any]) -> bool:
+    def _has_room(self, placement: Placement) -> bool:
         held = [placement, *(running.placement for running in self._running.values())]
-        room = self._record["room"] if self._record else {}
-        return all(sum(item["needs"][name] for item in held) <= limit + 1e-6 for name, limit in room.items())
+        return all(
+            sum(item.needs[name] for item in held) <= limit + 1e-6 for name, limit in self._room.items()
+        )
 
-    def _start(self, id: str, placement: dict[str, Any]) -> None:
-        gpus = self._record["room"]["gpus"] if self._record else 0
+    def _start(self, id: str, placement: Placement) -> None:
+        gpus = int(self._room["gpus"])
         taken = {device for running in self._running.values() for device in running.devices}
         free = [device for device in range(gpus) if device not in taken]
-        running = self._running[id] = _Running(placement, tuple(free[: placement["needs"]["gpus"]]))
+        running = self._running[id] = _Running(placement, tuple(free[: int(placement.needs["gpus"])]))
         arguments = (
             self._host,
-            AttemptRef.parse(placement["attempt"]),
+            AttemptRef.parse(placement.attempt),
             running.stop,
             running.devices if gpus else None,
         )

@@ -6,15 +6,26 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from stagewise_worker.agent.host import Host
 from stagewise_worker.agent.logs import AttemptLog
 from stagewise_worker.common.backoff import patiently
 from stagewise_worker.common.errors import StoreError
-from stagewise_worker.protocol.documents import Outcome, Ref
-from stagewise_worker.protocol.journal import Journal, Record
+from stagewise_worker.protocol.journal import Journal
 from stagewise_worker.protocol.layout import AttemptRef
+from stagewise_worker.protocol.news import Written
+from stagewise_worker.protocol.outcomes import Blob, CallError, Outcome, Ref
+from stagewise_worker.protocol.records import (
+    Cause,
+    Checkpoint,
+    Close,
+    Data,
+    Evidence,
+    Failed,
+    Finished,
+    Record,
+    Start,
+)
 from stagewise_worker.values.blobs import BlobWriter
 
 _LONG_CALL = 1.0
@@ -38,50 +49,49 @@ class Recorder:
             f"{host.store.url}/{attempt.log('')}",
             host.mask,
         )
-        self._pending: dict[str, Any] = {}
+        self._pending: Data | None = None
         self._pending_since = 0.0
         self._superseded: list[str] = []
         self._logged = self._looked = time.monotonic()
-        self._announced = (0, 0)
+        self._announced = Written()
 
     def start(self) -> None:
-        self._append({"kind": "start", "machine": self._host.settings.machine, "cpus": os.cpu_count()})
+        self._append(Start(self._host.settings.machine, os.cpu_count()))
         self._announce()
 
     def outcome(self, index: int, outcome: Outcome, began: float, cpu: float, peak: int) -> None:
-        seconds = time.time() - began
-        self._hold(
-            "outcomes", [index, outcome, round(began, 3), round(seconds, 4), round(cpu, 4), peak], seconds
-        )
+        seconds = round(time.time() - began, 4)
+        self._next().outcomes.append(Finished(index, outcome, round(began, 3), seconds, round(cpu, 4), peak))
+        if seconds >= _LONG_CALL:
+            self.flush()
 
-    def error(self, index: int, error: dict[str, str], began: float) -> None:
-        seconds = time.time() - began
-        self._hold("errors", [index, error, round(began, 3), round(seconds, 4)], seconds)
+    def error(self, index: int, error: CallError, began: float) -> None:
+        seconds = round(time.time() - began, 4)
+        self._next().errors.append(Failed(index, error, round(began, 3), seconds))
+        if seconds >= _LONG_CALL:
+            self.flush()
 
     def checkpoint(self, index: int, ref: Ref) -> None:
-        self._pending.setdefault("checkpoints", []).append([index, ref])
+        self._next().checkpoints.append(Checkpoint(index, ref))
         self.flush()
 
     def supersede(self, checkpoint: Ref | None) -> None:
         """Delete a checkpoint once the next record, which replaces it, is stored. A pack may hold more than it."""
-        if isinstance(checkpoint, list) and not checkpoint[0].endswith(".pack"):
-            self._superseded.append(checkpoint[0])
+        if isinstance(checkpoint, Blob) and not checkpoint.key.endswith(".pack"):
+            self._superseded.append(checkpoint.key)
 
     def evidence(self, index: int, subject: str, version: str | None, checksum: str | None = None) -> None:
-        """What a call's outcome rests on. With a `checksum`, it is a file that the call has published."""
-        self._hold("evidence", [index, subject, version, checksum], 0)
+        self._next().evidence.append(Evidence(index, subject, version, checksum))
 
     def count(self, **increments: int) -> None:
         """Add to the figures in the stage's summary."""
-        if not self._pending:
-            self._pending_since = time.monotonic()
-        counts = self._pending.setdefault("counts", {})
+        counts = self._next().counts
         for name, increment in increments.items():
             counts[name] = counts.get(name, 0) + increment
 
     def running(self, index: int) -> None:
         """Name a call before it runs, so that it can be blamed if the whole container dies."""
-        self._pending["running"] = [index]
+        self._next().running = [index]
         self.flush()
 
     def tick(self) -> None:
@@ -104,38 +114,35 @@ class Recorder:
         if self._pending:
             self._flush_log()
             self.blobs.flush()
-            self._append({"kind": "data", **self._pending})
-            self._pending = {}
+            self._append(self._pending)
+            self._pending = None
             self._announce()
             while self._superseded:
                 with suppress(StoreError):
                     self._host.store.delete(self._superseded.pop())
 
-    def close(self, cause: str, detail: str) -> None:
+    def close(self, cause: Cause, detail: str) -> None:
         self.flush()
         self.log.flush(last=True)
-        self._append({"kind": "close", "cause": cause, "detail": self._host.mask(detail)})
+        self._append(Close(cause, self._host.mask(detail)))
 
-    def _hold(self, field: str, entry: list[Any], seconds: float) -> None:
-        if not self._pending:
-            self._pending_since = time.monotonic()
-        self._pending.setdefault(field, []).append(entry)
-        if seconds >= _LONG_CALL:
-            self.flush()
+    def _next(self) -> Data:
+        if self._pending is None:
+            self._pending, self._pending_since = Data(), time.monotonic()
+        return self._pending
 
     def _flush_log(self) -> None:
         self._logged = time.monotonic()
         self.log.flush()
 
     def _announce(self) -> None:
-        marks = self._journal.position, self.log.chunks
+        marks = Written(self._journal.position, self.log.chunks)
         if marks != self._announced:
             self._announced = marks
-            self._host.heartbeat.report(self._attempt.id, journal=marks[0], log=marks[1])
+            self._host.heartbeat.report(self._attempt.id, marks)
 
     def _append(self, record: Record) -> None:
-        stamped = self._journal.stamp(record)
-        if not patiently(lambda: self._journal.append(stamped)):
+        if not patiently(lambda: self._journal.append(record)):
             raise Fenced
         self._looked = time.monotonic()
 

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-import os
 import reprlib
 import sys
-import traceback
 import types
 from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
-from stagewise_worker.common.errors import StagewiseError
-
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIGHT_BYTES = 32_000
 _SHARED = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _default_mask: Callable[[str], str] = str
@@ -93,31 +88,6 @@ def shorten(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]} [{len(text) - 2 * half:,} characters left out] {text[-half:]}"
-
-
-def describe_error(error: BaseException) -> dict[str, str]:
-    """An exception as text, so that it never has to be pickled."""
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
-        frames = frames.tb_next
-    trace = (
-        "".join(traceback.format_exception(type(error), error, frames)) if frames or error.__cause__ else ""
-    )
-    if isinstance(error, SystemExit):
-        kind, summary = "exit", f"The function called sys.exit({error.code!r}) instead of returning."
-    elif isinstance(error, StagewiseError):
-        kind, summary = "error", str(error)
-    else:
-        kind = "memory" if isinstance(error, MemoryError) else "error"
-        summary = f"{type(error).__name__}: {_message(error)}".removesuffix(": ")
-    return {"kind": kind, "error": summary, "traceback": trace}
-
-
-def _message(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return "(its message cannot be printed)"
 
 
 def size_text(size: float) -> str:

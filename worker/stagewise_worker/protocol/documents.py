@@ -1,25 +1,19 @@
-"""What `plan` stores for the trigger and the worker. A field added later needs a default."""
+"""What `plan` stores for the trigger and the worker, and what `collect` stores for later tasks."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any, TypeVar, Union
+from typing import Any, NamedTuple, Optional, TypedDict, TypeVar, Union
 
-from stagewise_worker.common.errors import ConfigError, Damaged, NotFound, StoreError
-from stagewise_worker.protocol.layout import FORMAT, PlanFolder
+from stagewise_worker.common.errors import ConfigError, NotFound
+from stagewise_worker.protocol.codec import Document, Word, read
+from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.protocol.outcomes import Arguments
 from stagewise_worker.stores import is_folder
-from stagewise_worker.stores.base import Store, to_json
+from stagewise_worker.stores.base import Store
 
-Ref = Union[str, list[Any]]
-"""A stored pickle: itself in base64, or `[key, offset, size, sha256]`."""
-
-Outcome = Union[Ref, dict[str, Any]]
-"""A value; or `{"parts": refs}` from a generator, `{"passed": ref}` for an upstream `Failure`,
-or, in a manifest, `{"kind", "error", "traceback", "arguments"}` for a failed call."""
+T = TypeVar("T")
 
 OFFERED = "?"
 """Before a shared argument's name: pass it only if the function, which Airflow never saw, asks for it."""
@@ -29,8 +23,6 @@ ASKED = "asked:"
 
 INDEX = "index"
 """The subject of a call's evidence, in place of a URL, if the call has looked at its own index."""
-
-_Self = TypeVar("_Self", bound="Document")
 
 
 def removal_error(store: Store, folder: PlanFolder) -> NotFound:
@@ -51,32 +43,27 @@ def explaining_removal(store: Store, key: str) -> Iterator[None]:
         raise
 
 
-@dataclass(frozen=True)
-class Document:
-    def to_bytes(self) -> bytes:
-        return to_json({"format": FORMAT, **vars(self)})
+def load(kind: type[T], store: Store, key: str) -> T:
+    """Read an object of a plan, which `clean` may have removed."""
+    with explaining_removal(store, key):
+        return read(kind, store, key)
 
-    @classmethod
-    def load(cls: type[_Self], store: Store, key: str) -> _Self:
-        with explaining_removal(store, key):
-            data = store.get_json(key)
-        try:
-            if data["format"] > FORMAT:
-                raise StoreError(
-                    f"{store.url}/{key} has store format {data['format']}, and this stagewise reads up to "
-                    f"{FORMAT}. Upgrade airflow-provider-stagewise here."
-                )
-            return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls) if f.name in data})
-        except (KeyError, TypeError) as error:
-            raise Damaged(f"{store.url}/{key}", repr(error)) from None
+
+class SecretName(TypedDict):
+    name: str
+    key: Optional[str]
+
+
+class SealedId(TypedDict):
+    sealed: str
 
 
 @dataclass(frozen=True)
 class Environment:
     """What a stage's code runs in, as its back end found it."""
 
-    image: str | None = None
-    python: str | None = None
+    image: Optional[str] = None
+    python: Optional[str] = None
     contents: str = ""
     """A hash of whatever else shapes it, such as the packages that are installed."""
     unknown: str = ""
@@ -87,18 +74,21 @@ class Environment:
 class Job(Document):
     """A stage's code and options. A cleared task gets a new one."""
 
+    FORMAT = 2
+
     code: str
     fingerprint: str
     """Equal for equal code, whatever else in its file has changed."""
     worker: str
     backend: dict[str, Any]
+    """As in a connection's extra."""
     version: str = ""
     """Of the DAG bundle, for the log."""
     modules: list[str] = field(default_factory=list)
     """The top-level modules that travel as source. Results may need them to be read."""
     stable: bool = True
     """False if equal code may get another fingerprint."""
-    reuse: str | None = None
+    reuse: Optional[str] = None
     """The version that `reuse=` gave, "" for `True`, or None."""
     workers: int = 100
     elastic: bool = False
@@ -106,36 +96,35 @@ class Job(Document):
     cpu: float = 1
     memory: list[int] = field(default_factory=list)
     gpus: int = 0
-    gpu_type: str | None = None
-    image: str | None = None
-    env: dict[str, Any] = field(default_factory=dict)
-    """Values are text, or the fields of a `Secret` or a `Sealed`."""
-    secrets: list[dict[str, Any]] = field(default_factory=list)
-    """The fields of every `Secret` in `env` or in an argument."""
-    prefer: list[str] | dict[str, str] | None = None
-    require: list[str] | dict[str, str] | None = None
-    timeout: float | None = None
+    gpu_type: Optional[str] = None
+    image: Optional[str] = None
+    env: dict[str, Union[str, SecretName, SealedId]] = field(default_factory=dict)
+    secrets: list[SecretName] = field(default_factory=list)
+    """Every `Secret` in `env` or in an argument."""
+    prefer: Union[list[str], dict[str, str], None] = None
+    require: Union[list[str], dict[str, str], None] = None
+    timeout: Optional[float] = None
     retries: int = 0
     retry_delay: float = 10
     retry_backoff: float = 0
-    max_retry_delay: float | None = None
+    max_retry_delay: Optional[float] = None
     preemptions: int = 20
     tolerate: float = 0
-    give_up_after: int | None = 10
-    environment: dict[str, Any] = field(default_factory=dict)
-    """The fields of an `Environment`."""
-    shared: dict[str, Ref] | None = None
+    give_up_after: Optional[int] = 10
+    environment: Optional[Environment] = None
+    """Format 1 has none."""
+    shared: Optional[Arguments] = None
     """For a cleared task: the arguments that every call gets, if they are no longer the plan's."""
-    vault: str | None = None
+    vault: Optional[str] = None
     """The key of the encrypted texts that its `Sealed` values stand for."""
-    shared_folders: list[str] | None = None
+    shared_folders: Optional[list[str]] = None
     """The folders that its machines may have in common with Airflow. None means all."""
     log_levels: dict[str, int] = field(default_factory=dict)
     """By logger, with "" for the root."""
 
     @property
     def runs_in(self) -> Environment:
-        return Environment(**self.environment)
+        return self.environment or Environment()
 
     def shares(self, path: str) -> bool:
         folders = self.shared_folders
@@ -167,7 +156,7 @@ class Plan(Document):
     calls: int
     batch_size: int
     mapped: bool = True
-    shared: dict[str, Ref] = field(default_factory=dict)
+    shared: Arguments = field(default_factory=dict)
     """Arguments that every call gets."""
     given: list[int] = field(default_factory=list)
     """Tasks with calls whose outcomes are known beforehand, in `PlanFolder.given`."""
@@ -182,7 +171,7 @@ class Plan(Document):
     notes: list[str] = field(default_factory=list)
     """What `plan` has to say of them in its log."""
     warnings: list[str] = field(default_factory=list)
-    shared_key: str | None = None
+    shared_key: Optional[str] = None
     """With `reuse`, the key of `shared`. Each call's own key is in `PlanFolder.keys`."""
     offered_keys: dict[str, str] = field(default_factory=dict)
     reused: int = 0
@@ -207,17 +196,34 @@ class Plan(Document):
         return range(task * self.batch_size, min((task + 1) * self.batch_size, self.calls))
 
 
-@dataclass(frozen=True)
+class Shape(Word):
+    """What each entry of a manifest stands for."""
+
+    CALLS = "calls"
+    PARTS = "parts"
+    """A value that a single call has yielded."""
+    VALUE = "value"
+    """The value of a single call."""
+
+
+class Renewed(NamedTuple):
+    """Calls that a cleared task made with that job's `shared` arguments."""
+
+    job: str
+    calls: list[int]
+
+
+@dataclass
 class Manifest(Document):
-    """A stage's outcomes at the time of one `collect`, in pages beside it. It never changes."""
+    """A stage's outcomes at the time of one `collect`, in pages beside it. Once stored, it never changes."""
+
+    FORMAT = 2
 
     length: int
     page_size: int
-    shape: str
-    """`calls` (an entry per call), `parts` (an entry per yielded value) or `value` (a single call)."""
+    shape: Shape
     failed: list[int]
     """The pages that hold a failure."""
     modules: list[str] = field(default_factory=list)
-    statistics: dict[str, Any] = field(default_factory=dict)
-    renewed: list[list[Any]] = field(default_factory=list)
-    """`[job, calls]`, for the calls that a cleared task made with that job's `shared` arguments."""
+    statistics: dict[str, int] = field(default_factory=dict)
+    renewed: list[Renewed] = field(default_factory=list)

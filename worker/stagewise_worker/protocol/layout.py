@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 from stagewise_worker.stores.base import ROOT
 
-FORMAT = 1
-
 
 def digest(data: bytes | str, length: int = 64) -> str:
     raw = data if isinstance(data, bytes) else data.encode("utf-8", "surrogatepass")
@@ -94,6 +92,18 @@ class PlanFolder:
     @property
     def ledger(self) -> str:
         return f"{self.path}/ledger"
+
+    @property
+    def progress(self) -> str:
+        return f"{self.path}/progress"
+
+    @property
+    def report(self) -> str:
+        return f"{self.path}/report"
+
+    @property
+    def digests(self) -> str:
+        return f"{self.path}/digest/"
 
     @property
     def target(self) -> str:

@@ -11,7 +11,6 @@ import io
 import json
 import linecache
 import os
-import pickle
 import sys
 import types
 from collections.abc import Callable
@@ -27,11 +26,8 @@ from stagewise_worker.runner import commands
 from stagewise_worker.runner.once import memo
 from stagewise_worker.runner.parameters import RUN_VALUES, Parameters
 from stagewise_worker.runner.shim import DeclaredStage
-from stagewise_worker.values import definitions, pickling, randomness
-from stagewise_worker.values.definitions import recache
+from stagewise_worker.values import definitions, pickling, randomness, renamed
 from stagewise_worker.values.secret import Sealed
-
-__all__ = ["STUB", "Code", "fill_stub", "matching", "recache"]  # Stored pickles name `recache` here.
 
 STUB = "from stagewise_worker.runner.code import fill_stub\n\nfill_stub(__name__, __file__)\n"
 """The source of a module whose definitions travelled by value, so that a child process can import them."""
@@ -49,6 +45,8 @@ class Code:
         self.modules = folder / "modules"
         if str(self.modules) not in sys.path:
             sys.path.insert(1, str(self.modules))
+        for stub in entry.get("stubs", ()):  # Those of format 1 import a module that has moved.
+            (self.modules / f"{stub.replace('.', '/')}.py").write_text(STUB)
         File.in_reusable_call = entry.get("reuse", False)
         for file, lines in entry.get("sources", {}).items():
             # With no time of change, linecache does not look for the file.
@@ -142,7 +140,7 @@ class Code:
         return Path(path) if is_path else path
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(renamed.Unpickler):
     fillers: dict[str, Callable[..., Any]]
     homes: list[tuple[dict[str, Any], set[str]]]
     places: dict[int, int]

@@ -1,4 +1,4 @@
-"""The child process that runs users' code, one call at a time, for `process.RunnerProcess`.
+"""The child process that runs users' code, one call at a time, for `agent.runner_process`.
 
 Messages are tuples of a name and its fields, and hold only the worker's own types.
 """
@@ -13,6 +13,7 @@ import resource
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -23,13 +24,16 @@ from typing import Any
 from stagewise_worker.common.disk import remove
 from stagewise_worker.common.errors import CannotCall, ConfigError, StagewiseError
 from stagewise_worker.common.masking import Masker
-from stagewise_worker.common.text import describe_error, preview_arguments
+from stagewise_worker.common.text import preview_arguments
 from stagewise_worker.data.downloads import Downloader, download_as
 from stagewise_worker.data.references import File
+from stagewise_worker.protocol.outcomes import CallError, ErrorKind
 from stagewise_worker.runner import code, context
 from stagewise_worker.runner.surroundings import Surroundings
 from stagewise_worker.values import pickling
 from stagewise_worker.values.secret import Sealed, Secret
+
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class Channel:
@@ -203,6 +207,31 @@ def _usage() -> tuple[float, int]:
     return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime, peak
 
 
+def _described(error: BaseException, advice: str) -> CallError:
+    """An exception as text, so that it never has to be pickled."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OURS):
+        frames = frames.tb_next
+    trace = (
+        "".join(traceback.format_exception(type(error), error, frames)) if frames or error.__cause__ else ""
+    )
+    if isinstance(error, SystemExit):
+        kind, summary = ErrorKind.EXIT, f"The function called sys.exit({error.code!r}) instead of returning."
+    elif isinstance(error, StagewiseError):
+        kind, summary = ErrorKind.ERROR, str(error)
+    else:
+        kind = ErrorKind.MEMORY if isinstance(error, MemoryError) else ErrorKind.ERROR
+        summary = f"{type(error).__name__}: {_message(error)}".removesuffix(": ")
+    return CallError(kind, summary + advice, trace)
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message cannot be printed)"
+
+
 def _reply(call: RunningCall, stage: code.Code, around: Surroundings, *work: Any) -> tuple[str, Any]:
     function = None
     try:
@@ -211,8 +240,7 @@ def _reply(call: RunningCall, stage: code.Code, around: Surroundings, *work: Any
         pickles, mapped = work
         return "value", call.run(function, pickles, mapped, around.finish)
     except BaseException as error:
-        described = describe_error(error)
-        described["error"] += stage.advice(error) or around.advice(error)
+        described = _described(error, stage.advice(error) or around.advice(error))
         return "fatal" if isinstance(error, CannotCall if function else ConfigError) else "error", described
 
 

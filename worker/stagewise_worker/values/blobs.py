@@ -8,13 +8,11 @@ import io
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from stagewise_worker.common.errors import Damaged
+from stagewise_worker.protocol.outcomes import Blob, Ref
 from stagewise_worker.stores.base import Store
-
-if TYPE_CHECKING:
-    from stagewise_worker.protocol.documents import Ref
 
 INLINE_BYTES = 384
 SMALL_BYTES = 256 << 10
@@ -49,7 +47,7 @@ class BlobWriter:
             self.flush()
         if not self._pack:
             self._pack_key = self._key_for(uuid.uuid4().hex + ".pack")
-        ref = [self._pack_key, len(self._pack), len(data), checksum_of(data)]
+        ref = Blob(self._pack_key, len(self._pack), len(data), checksum_of(data))
         self._pack += data
         return ref
 
@@ -63,8 +61,8 @@ class BlobWriter:
         key = self._key_for(checksum[:32] if self._by_content else uuid.uuid4().hex)
         self._put(key, data)
         if isinstance(data, bytes):
-            return [key, 0, len(data), checksum]
-        ref = [key, 0, data.stat().st_size, checksum]
+            return Blob(key, 0, len(data), checksum)
+        ref = Blob(key, 0, data.stat().st_size, checksum)
         data.unlink()
         return ref
 
@@ -80,7 +78,7 @@ def checksum_of(data: bytes | Path) -> str:
 
 
 def checksum_in(ref: Ref) -> str:
-    return checksum_of(base64.b64decode(ref)) if isinstance(ref, str) else str(ref[3])
+    return checksum_of(base64.b64decode(ref)) if isinstance(ref, str) else ref.sha256
 
 
 class BlobReader:
@@ -95,16 +93,16 @@ class BlobReader:
         """The pickle, unless it is big enough to be streamed with `open`."""
         if isinstance(ref, str):
             return base64.b64decode(ref)
-        key, offset, size, sha256 = ref
-        if not key.endswith(".pack"):
+        if not ref.key.endswith(".pack"):
             return None
-        data = self._slice(key, offset, size)
-        _verify(self.store, key, checksum_of(data), sha256)
+        data = self._slice(ref.key, ref.offset, ref.size)
+        _verify(self.store, ref.key, checksum_of(data), ref.sha256)
         return data
 
     def open(self, ref: Ref) -> BinaryIO:
         """A stream that raises at its last byte if the pickle is not the one that was written."""
-        return io.BufferedReader(_Verified(self.store, list(ref)), _BLOCK)
+        assert isinstance(ref, Blob)
+        return io.BufferedReader(_Verified(self.store, ref), _BLOCK)
 
     def _slice(self, key: str, offset: int, size: int) -> bytes:
         if key not in self._touched:
@@ -147,9 +145,9 @@ class Spool:
 
 
 class _Verified(io.RawIOBase):
-    def __init__(self, store: Store, ref: list[Any]) -> None:
+    def __init__(self, store: Store, blob: Blob) -> None:
         self._store = store
-        self._key, _, self._left, self._expected = ref
+        self._key, self._left, self._expected = blob.key, blob.size, blob.sha256
         self._checksum = hashlib.sha256()
         self._stream = store.open(self._key)
 

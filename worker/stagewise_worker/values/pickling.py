@@ -13,21 +13,19 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 from weakref import WeakKeyDictionary
 
 import cloudpickle
 
 from stagewise_worker.common.backoff import PATIENCE
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.protocol.outcomes import Blob, Ref
 from stagewise_worker.stores import open_store
 from stagewise_worker.stores.base import Store
-from stagewise_worker.values import definitions
+from stagewise_worker.values import definitions, renamed
 from stagewise_worker.values.blobs import BlobReader, Spool
 from stagewise_worker.values.definitions import PROTOCOL, DefinitionPickler
-
-if TYPE_CHECKING:
-    from stagewise_worker.protocol.documents import Ref
 
 PYTHON = "{}.{}".format(*sys.version_info)
 STORE_VARIABLE = "STAGEWISE_STORE"
@@ -78,7 +76,7 @@ class Stored:
         self.ref = ref
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_stored, (self.ref,)
+        return _load_stored, (self.ref if isinstance(self.ref, str) else list(self.ref),)
 
 
 def dump(value: Any, folder: Path, meet: Callable[[Any], Any] | None = None) -> bytes | Path:
@@ -104,9 +102,9 @@ def load(source: bytes | Path | BinaryIO, fetch: Callable[[StandIn], Any] | None
     token = _fetch.set(fetch)
     try:
         if isinstance(source, bytes):
-            return pickle.loads(source)
+            return renamed.loads(source)
         with source.open("rb") if isinstance(source, Path) else source as stream:
-            return pickle.load(stream)
+            return renamed.Unpickler(stream).load()
     finally:
         _fetch.reset(token)
 
@@ -163,7 +161,7 @@ def python_mismatch(what: str, pickled_by: str, run_by: str) -> str:
 def restore_rebuilt_classes() -> None:
     """Undo what a call has done to the attributes of classes that came with its arguments."""
     for definition in list(_rebuilt):
-        pickle.loads(definition)
+        renamed.loads(definition)
 
 
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -208,11 +206,11 @@ def _reduce_definition(definition: Any, within: tuple[Any, ...]) -> tuple[Any, .
     return _load_definition, (definition.__module__, definitions.name_of(definition), PYTHON, data)
 
 
-# Stored pickles name the functions below: they may not move or change their parameters.
+# Stored pickles name the functions below: they may not change their parameters, and a move needs a line in `renamed`.
 
 
-def _load_stored(ref: Ref) -> Any:
-    return load_ref(BlobReader(store_at("")), ref)
+def _load_stored(ref: str | list[Any]) -> Any:
+    return load_ref(BlobReader(store_at("")), ref if isinstance(ref, str) else Blob(*ref))
 
 
 def _load_stand_in(cls: type[StandIn], fields: dict[str, Any]) -> Any:
@@ -241,8 +239,8 @@ def _load_definition(module: str, name: str | None, python: str, definition: byt
         return found
     require_python(python, f"{(name or 'A function or class').partition('#')[0]} from the DAG file")
     if name is None or name.endswith("#"):
-        return pickle.loads(definition)
-    built = _rebuilt.get(definition) or pickle.loads(definition)
+        return renamed.loads(definition)
+    built = _rebuilt.get(definition) or renamed.loads(definition)
     if isinstance(built, type):
         _rebuilt[definition] = built
     return _adopt(built, name)

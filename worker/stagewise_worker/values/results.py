@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar, overload
 
-from stagewise_worker.protocol.documents import OFFERED, Job, Manifest, Outcome, Plan, Ref, explaining_removal
+from stagewise_worker.protocol.documents import OFFERED, Job, Manifest, Plan, Shape, explaining_removal, load
 from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.protocol.outcomes import Arguments, CallError, Passed, Ref, Result
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.blobs import BlobReader
 from stagewise_worker.values.pickling import load_ref, store_at, without_fetching
@@ -40,8 +41,9 @@ class StoredFailure:
         return _origins.get(id(failure))
 
     def load(self) -> Failure:
-        entry: Any = self.outcomes.entry(self.index)
-        failure = Failure(self.index, self.outcomes.arguments(self.index), entry["error"], entry["traceback"])
+        entry = self.outcomes.entry(self.index)
+        assert isinstance(entry, CallError)
+        failure = Failure(self.index, self.outcomes.arguments(self.index), entry.error, entry.traceback)
         _origins[id(failure)] = self
         weakref.finalize(failure, _origins.pop, id(failure))
         return failure
@@ -65,36 +67,36 @@ class StoredOutcomes:
         self.key = key
         self.folder = PlanFolder.holding(key)
         self._blobs = BlobReader(store)
-        self._last: dict[str, tuple[str, Any]] = {}
+        self._page = lru_cache(maxsize=1)(partial(load, list[Result], store))
+        self._inputs = lru_cache(maxsize=1)(partial(load, list[Arguments], store))
         self._shared: dict[str | None, dict[str, Any]] = {}
-        self._job = lru_cache(maxsize=16)(partial(Job.load, store))
+        self._job = lru_cache(maxsize=16)(partial(load, Job, store))
 
     @cached_property
     def manifest(self) -> Manifest:
-        return Manifest.load(self.store, self.key)
+        return load(Manifest, self.store, self.key)
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan.load(self.store, self.folder.plan)
+        return load(Plan, self.store, self.folder.plan)
 
     @cached_property
     def failed(self) -> list[int]:
         size, length = self.manifest.page_size, self.manifest.length
         pages = (range(page * size, min((page + 1) * size, length)) for page in self.manifest.failed)
-        return [index for page in pages for index in page if isinstance(self.entry(index), dict)]
+        return [
+            index for page in pages for index in page if isinstance(self.entry(index), (Passed, CallError))
+        ]
 
-    def entry(self, index: int) -> Outcome:
+    def entry(self, index: int) -> Result:
         page, offset = divmod(index, self.manifest.page_size)
-        entry: Outcome = self._cached("page", page_key(self.key, page))[offset]
-        return entry
+        return self._page(page_key(self.key, page))[offset]
 
     def value(self, index: int) -> Any:
         entry = self.entry(index)
-        if not isinstance(entry, dict):
-            return self._load(entry)
-        if "passed" in entry:
-            return self._load(entry["passed"])
-        return StoredFailure(self, index).load()
+        if isinstance(entry, CallError):
+            return StoredFailure(self, index).load()
+        return self._load(entry.passed if isinstance(entry, Passed) else entry)
 
     def arguments(self, index: int) -> dict[str, Any]:
         job = self._renewed.get(self._call(index))
@@ -108,35 +110,27 @@ class StoredOutcomes:
                 **{n: self._load(ref) for n, ref in self.own_arguments(index).items()},
             }
 
-    def shared_arguments(self, index: int) -> dict[str, Ref]:
+    def shared_arguments(self, index: int) -> Arguments:
         job = self._renewed.get(self._call(index))
         shared = (self._job(job).shared or {}) if job else self.plan.shared
         return {name: ref for name, ref in shared.items() if not name.startswith(OFFERED)}
 
-    def own_arguments(self, index: int) -> dict[str, Ref]:
+    def own_arguments(self, index: int) -> Arguments:
         task, offset = divmod(self._call(index), self.plan.batch_size)
-        own: dict[str, Ref] = self._cached("inputs", self.folder.inputs(task))[offset]
-        return own
+        return self._inputs(self.folder.inputs(task))[offset]
 
     def _load(self, ref: Ref) -> Any:
         if isinstance(ref, str):
             return load_ref(self._blobs, ref)
-        with explaining_removal(self.store, ref[0]):
+        with explaining_removal(self.store, ref.key):
             return load_ref(self._blobs, ref)
 
     def _call(self, index: int) -> int:
-        return index if self.manifest.shape == "calls" else 0
+        return index if self.manifest.shape is Shape.CALLS else 0
 
     @cached_property
     def _renewed(self) -> dict[int, str]:
         return {call: job for job, calls in self.manifest.renewed for call in calls}
-
-    def _cached(self, shelf: str, key: str) -> Any:
-        held = self._last.get(shelf)
-        if held is None or held[0] != key:
-            with explaining_removal(self.store, key):
-                held = self._last[shelf] = key, self.store.get_json(key)
-        return held[1]
 
 
 class Results(Sequence[R]):

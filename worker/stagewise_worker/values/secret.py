@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.protocol.documents import SealedId, SecretName
 from stagewise_worker.protocol.layout import digest
 from stagewise_worker.values.pickling import StandIn
 
@@ -65,7 +65,7 @@ class Vault:
         return self.texts[sealed.sealed]
 
 
-def hidden_value(fields: dict[str, Any]) -> Secret | Sealed:
+def hidden_value(fields: SecretName | SealedId) -> Secret | Sealed:
     """What a value of a job's `env` stands for, if it is not text."""
     return Sealed(**fields) if "sealed" in fields else Secret(**fields)
 

@@ -21,13 +21,13 @@ from stagewise.backends.compute_engine.setbacks import Setback
 from stagewise.backends.compute_engine.vm.request import SCRIPT, metadata_of
 from stagewise.backends.compute_engine.vm.script import Boot, boot_failure
 from stagewise.backends.compute_engine.vm.shapes import Shape, room_text
-from stagewise.backends.fleet.driver import Condition, Machine, busy_machines, new_machine
-from stagewise.backends.fleet.placement import Room, Traits, fits, needs_of, place
+from stagewise.backends.fleet.driver import Condition, busy_machines, new_machine
+from stagewise.backends.fleet.placement import Traits, fits, needs_of, place
 from stagewise.engine.driver import Launch, Site
-from stagewise.engine.ledgers.ledger import Sheet
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.protocol.documents import Job
+from stagewise_worker.protocol.fleet import FleetLedger, Machine, Room
 
 CLAIM, SAVED = "stagewise-claim", "stagewise-saved-script"
 CLAIM_SECONDS = 600
@@ -183,11 +183,11 @@ class BorrowedVms(VmProvider):
             and fits(needs_of(launch), machine["room"])
         )
 
-    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Setback]:
+    def order(self, ledger: FleetLedger, demand: Sequence[Launch]) -> list[Setback]:
         if not self._instances:
             return []
         launch, busy = demand[0], busy_machines(ledger)
-        held = {machine["name"]: (id, machine) for id, machine in ledger["machines"].items()}
+        held = {machine["name"]: (id, machine) for id, machine in ledger.machines.items()}
         spare, barred = {}, []
         for instance in serving(self._instances, launch.job, needs_of(launch)):
             if instance.name in held:
@@ -201,7 +201,7 @@ class BorrowedVms(VmProvider):
         rooms = {name: instance.shape.room for name, instance in spare.items()}
         traits = {name: instance.traits for name, instance in spare.items()}
         for name in dict.fromkeys(place(demand, rooms, traits).values()):
-            ledger["machines"][f"{name}-{uuid.uuid4().hex[:12]}"] = new_machine(
+            ledger.machines[f"{name}-{uuid.uuid4().hex[:12]}"] = new_machine(
                 name,
                 rooms[name],
                 labels=spare[name].labels,
@@ -267,7 +267,7 @@ class BorrowedVms(VmProvider):
     def _watch_boot(self, vm: Json, id: str, machine: Machine) -> None:
         if "started" not in machine:
             started = vm["lastStartTimestamp"]
-            self.ledger.insist(lambda ledger: ledger["machines"].get(id, {}).update(started=started))
+            self.ledger.insist(lambda ledger: ledger.machines.get(id, {}).update(started=started))
         if machine["up"]:
             self.setbacks.clear(machine["name"])
             if claim_of(vm)[0] == id:

@@ -23,11 +23,11 @@ from stagewise.backends.compute_engine.vm import request, shapes
 from stagewise.backends.compute_engine.vm.catalog import Catalog
 from stagewise.backends.compute_engine.vm.script import Boot, boot_failure
 from stagewise.backends.compute_engine.vm.shapes import Shape
-from stagewise.backends.fleet.driver import Condition, Machine, busy_machines, new_machine
+from stagewise.backends.fleet.driver import Condition, busy_machines, new_machine
 from stagewise.backends.fleet.placement import needs_of
 from stagewise.engine.driver import Launch, Site
-from stagewise.engine.ledgers.ledger import Sheet
 from stagewise_worker.google.faults import ApiError
+from stagewise_worker.protocol.fleet import FleetLedger, Machine
 
 _REPLAY_SECONDS = 600
 """An older order is never sent again, since Google may have forgotten its request id."""
@@ -87,7 +87,7 @@ class CreatedVms(VmProvider):
             and machine["disk"] >= self._disk(launch)
         )
 
-    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Setback]:
+    def order(self, ledger: FleetLedger, demand: Sequence[Launch]) -> list[Setback]:
         if self._catalog is None:
             return []
         launch, needs = max(demand, key=self._disk), needs_of(demand[0])
@@ -101,16 +101,14 @@ class CreatedVms(VmProvider):
             if setback := self._barring(facts):
                 barred.append(setback)
                 continue
-            held = (
-                m for m in ledger["machines"].values() if m["plan"] == facts["plan"] and not m["dismissed"]
-            )
+            held = (m for m in ledger.machines.values() if m["plan"] == facts["plan"] and not m["dismissed"])
             ages = [time.time() - machine["created"] for machine in held]
             count = min(shapes.vms_to_add(demand, shape.holds(needs), ages, most), _MOST_PER_ORDER)
             met = [*barred, *self.setbacks.last(_way(facts))]
             note = f" in {zone}" + (f" ({reasons(met).splitlines()[0]})" if met else "")
             for number in range(count):
                 name = f"{request.NAME_PREFIX}{facts['order']}-{number}"
-                ledger["machines"][name] = new_machine(name, shape.room, note=note, **facts)
+                ledger.machines[name] = new_machine(name, shape.room, note=note, **facts)
             return barred if count else []
         if self.backend.spot and not spot and not any(setback.retryable for setback in barred):
             # A project may have quota for Spot alone. One unlucky task must not fail the stage.
@@ -145,11 +143,11 @@ class CreatedVms(VmProvider):
     def _disk(self, launch: Launch) -> int:
         return math.ceil(int(self.backend.disk) / 2**30) if self.backend.disk else shapes.disk_gib(launch)
 
-    def _dismiss_unusable(self, ledger: Sheet, launch: Launch) -> None:
+    def _dismiss_unusable(self, ledger: FleetLedger, launch: Launch) -> None:
         """End the idle VMs that an earlier stage of this run kept for a stage that cannot use them."""
         if self.backend.idle_timeout is None:
             plan, busy = launch.attempt.folder.path, busy_machines(ledger)
-            for id, machine in ledger["machines"].items():
+            for id, machine in ledger.machines.items():
                 kept = machine["up"] and machine["plan"] != plan and run_of(machine["plan"]) == run_of(plan)
                 machine["dismissed"] |= kept and id not in busy and not self.could_run(machine, launch)
 
@@ -278,7 +276,7 @@ class CreatedVms(VmProvider):
 
     def _delete_unwanted(self, machines: dict[str, Machine], vms: dict[str, Listed]) -> None:
         if vms.keys() - machines.keys():
-            machines = self.ledger.read()["machines"]  # Another watcher may have added them since.
+            machines = self.ledger.read().machines  # Another watcher may have added them since.
         unwanted = (
             vm
             for id, vm in vms.items()

@@ -14,12 +14,13 @@ from stagewise.backends.compute_engine.created import CreatedVms, run_of
 from stagewise.backends.compute_engine.vm.catalog import Catalog
 from stagewise.backends.compute_engine.vm.request import fleet_labels
 from stagewise.backends.compute_engine.vm.script import Boot
-from stagewise.backends.fleet.driver import EMPTY, Fleet, Machine, all_machines, busy_machines, fleet_ledger
+from stagewise.backends.fleet.driver import Fleet, all_machines, busy_machines, fleet_ledger
 from stagewise.engine.driver import Site
-from stagewise.engine.ledgers.ledger import Ledger, Sheet
+from stagewise.engine.ledgers.ledger import Ledger
 from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.documents import Environment, Job, Plan
+from stagewise_worker.protocol.fleet import FleetLedger, Machine
 from stagewise_worker.protocol.layout import AttemptRef, PlanFolder
 from stagewise_worker.stores.base import Store
 
@@ -59,14 +60,16 @@ class ComputeEnginePlatform(Platform[ComputeEngine]):
         if needed or self.backend.idle_timeout is not None:
             return
 
-        def dismiss(ledger: Sheet) -> None:
+        def dismiss(ledger: FleetLedger) -> None:
             busy = busy_machines(ledger, apart_from=folder.path)
-            for id, machine in ledger["machines"].items():
+            for id, machine in ledger.machines.items():
                 kept = machine["up"] and run_of(machine["plan"]) == run_of(folder.path)
                 if (kept or machine["plan"] == folder.path) and id not in busy:
                     machine.update(dismissed=True, released=folder.id)
 
-        machines = Ledger(store, self.boot(installation, job).ledger_key, EMPTY).insist(dismiss)["machines"]
+        machines = (
+            Ledger(store, self.boot(installation, job).ledger_key, FleetLedger).insist(dismiss).machines
+        )
         released = {id: machine for id, machine in machines.items() if machine.get("released") == folder.id}
         if released:
             with connected(self.backend) as client, ThreadPoolExecutor(8) as pool:
@@ -90,7 +93,7 @@ class ComputeEnginePlatform(Platform[ComputeEngine]):
         with connected(self.backend) as client:
             if not self.backend.instances:
                 return [vm.name for zone in self.backend.zones for vm in client.vms(zone, fleet_labels(boot))]
-            machines = Ledger(store, boot.ledger_key, EMPTY).read()["machines"]
+            machines = Ledger(store, boot.ledger_key, FleetLedger).read().machines
             vms = {id: client.find(machine["zone"], machine["name"]) for id, machine in machines.items()}
             running = {id: vm for id, vm in vms.items() if vm and vm["status"] not in STOPPED}
             return [

@@ -12,13 +12,14 @@ from stagewise.backends.compute_engine.client import Client
 from stagewise.backends.compute_engine.setbacks import Setback, Setbacks, explain
 from stagewise.backends.compute_engine.vm.script import Boot
 from stagewise.backends.cooldown import Cooldown
-from stagewise.backends.fleet.driver import EMPTY, Condition, Machine, Provider
+from stagewise.backends.fleet.driver import Condition, Provider
 from stagewise.backends.fleet.placement import fits, needs_of
 from stagewise.engine.driver import Launch, Sighting, Site
-from stagewise.engine.ledgers.ledger import Ledger, Sheet
+from stagewise.engine.ledgers.ledger import Ledger
 from stagewise_worker.common.errors import ConfigError, StoreError, TemporaryError
 from stagewise_worker.google.faults import ApiError
-from stagewise_worker.protocol.journal import Cause
+from stagewise_worker.protocol.fleet import FleetLedger, Machine
+from stagewise_worker.protocol.records import Cause
 
 _BOOTING_SECONDS, _STEADY_SECONDS, _LONGEST_SECONDS = 2.5, 5, 60
 _log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _log = logging.getLogger(__name__)
 class VmProvider(Provider):
     def __init__(self, boot: Boot, site: Site, client: Client) -> None:
         self.boot, self.backend, self.site, self.client = boot, boot.backend, site, client
-        self.ledger = Ledger(site.store, boot.ledger_key, EMPTY)
+        self.ledger = Ledger(site.store, boot.ledger_key, FleetLedger)
         self.setbacks = Setbacks()
         self._conditions: dict[str, Condition] = {}
         self._trouble: Setback | None = None
@@ -41,39 +42,37 @@ class VmProvider(Provider):
         """One round: bring the VMs closer to the ledger, and say which are not simply alive."""
 
     @abstractmethod
-    def order(self, ledger: Sheet, demand: Sequence[Launch]) -> list[Setback]:
+    def order(self, ledger: FleetLedger, demand: Sequence[Launch]) -> list[Setback]:
         """Add machines to the ledger, or say what stands in the way."""
 
     @property
     def trouble(self) -> str:
         return self._trouble.message if self._trouble else ""
 
-    def observe(self, ledger: Sheet) -> dict[str, Condition]:
-        return dict.fromkeys(ledger["machines"], Condition("alive")) | self._conditions
+    def observe(self, ledger: FleetLedger) -> dict[str, Condition]:
+        return dict.fromkeys(ledger.machines, Condition("alive")) | self._conditions
 
-    def reserve(self, ledger: Sheet, demand: Sequence[Launch]) -> Sighting:
-        before = len(ledger["machines"])
+    def reserve(self, ledger: FleetLedger, demand: Sequence[Launch]) -> Sighting:
+        before = len(ledger.machines)
         try:
             setbacks = [self._trouble] if self._trouble else self.order(ledger, demand)
         except ConfigError as error:
             setbacks = [Setback(str(error), retryable=False)]
-        if not setbacks or len(ledger["machines"]) > before:
-            added = list(ledger["machines"].values())[before:]
+        if not setbacks or len(ledger.machines) > before:
+            added = list(ledger.machines.values())[before:]
             return Sighting(
                 "starting", "Compute Engine to give a VM" + (added[0].get("note", "") if added else "")
             )
-        if any(
-            self.could_run(machine, demand[0]) for machine in ledger["machines"].values() if machine["up"]
-        ):
+        if any(self.could_run(machine, demand[0]) for machine in ledger.machines.values() if machine["up"]):
             return Sighting("queued", f"room on a running VM, as no more can be had: {reasons(setbacks)}")
         if not any(setback.retryable for setback in setbacks):
             return Sighting("ended", reasons(setbacks), Cause.FATAL)
         return Sighting("starting", f"Compute Engine to give a VM: {reasons(setbacks)}")
 
-    def converge(self, ledger: Sheet) -> None:
+    def converge(self, ledger: FleetLedger) -> None:
         if self._round and not self._round.done():
             return
-        machines = ledger["machines"]
+        machines = ledger.machines
         wishes = {(id, machine["dismissed"]) for id, machine in machines.items()}
         if self._trouble or self._surveyed is None or not wishes <= self._surveyed:
             pause = 1.0

@@ -11,10 +11,11 @@ from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, 
 from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.setbacks import explain
 from stagewise.backends.compute_engine.vm import request
-from stagewise.backends.fleet.driver import Machine, all_machines, last_heard, why_abandoned
+from stagewise.backends.fleet.driver import all_machines, last_heard, why_abandoned
 from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import ConfigError, TemporaryError
 from stagewise_worker.google.faults import ApiError
+from stagewise_worker.protocol.fleet import Machine
 from stagewise_worker.stores.base import Store
 
 _Find = tuple[str, Callable[[], None]]

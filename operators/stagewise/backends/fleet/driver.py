@@ -1,12 +1,4 @@
-"""The driver for machines that stay warm and run whatever is placed on them.
-
-A fleet's ledger, which its machines only read, holds:
-
-- `machines`: by id, its `name`, `labels`, `room`, `created`, `up` once it has been heard, `dismissed`, and
-  `plan`, the folder of the stage that it last served.
-- `placements`: by attempt id, its `machine`, `needs`, `stop`, and `ended` once the machine is done with it.
-- `notes`: whatever the provider must remember.
-"""
+"""The driver for machines that stay warm and run whatever is placed on them."""
 
 from __future__ import annotations
 
@@ -18,17 +10,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from stagewise.backends.fleet.placement import Room, Traits, awaits_cache, kind_of, less, needs_of, place
+from stagewise.backends.fleet.placement import Traits, awaits_cache, kind_of, less, needs_of, place
 from stagewise.engine.driver import Driver, Launch, Sighting, Site
 from stagewise.engine.heartbeats import SILENCE_SECONDS
-from stagewise.engine.ledgers.ledger import Ledger, Sheet
-from stagewise_worker.protocol.journal import Cause
+from stagewise.engine.ledgers.ledger import Ledger
+from stagewise_worker.protocol.codec import find_intact
+from stagewise_worker.protocol.fleet import Ended, FleetLedger, Machine, Placement, Room
 from stagewise_worker.protocol.layout import digest, fleet_key, live_folder
+from stagewise_worker.protocol.records import Cause
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.secret import Vault
 
-Machine = dict[str, Any]
-EMPTY: Sheet = {"machines": {}, "placements": {}, "notes": {}}
 _KEEP_ENDED_SECONDS = 600
 
 
@@ -40,26 +32,28 @@ def new_machine(name: str, room: Room, **facts: Any) -> Machine:
     return {"name": name, "room": room, "created": time.time(), "up": False, "dismissed": False, **facts}
 
 
-def busy_machines(ledger: Sheet, apart_from: str | None = None) -> set[str]:
+def busy_machines(ledger: FleetLedger, apart_from: str | None = None) -> set[str]:
     """Those that have an attempt, unless it is of the plan at that path."""
     return {
-        placement["machine"]
-        for placement in ledger["placements"].values()
-        if placement["machine"] and not placement["attempt"].startswith(f"{apart_from}/")
+        placement.machine
+        for placement in ledger.placements.values()
+        if placement.machine and not placement.attempt.startswith(f"{apart_from}/")
     }
 
 
-def ledgers(store: Store, installation: str, kind: str) -> Iterator[tuple[str, Sheet]]:
+def ledgers(store: Store, installation: str, kind: str) -> Iterator[tuple[str, FleetLedger]]:
     """All fleets of one kind of back end, by key."""
     folder = fleet_key(installation, "")
     for entry in store.entries(folder):
-        if entry.key.startswith(f"{folder}{kind}-") and (ledger := store.find_intact_json(entry.key)):
+        if entry.key.startswith(f"{folder}{kind}-") and (
+            ledger := find_intact(FleetLedger, store, entry.key)
+        ):
             yield entry.key, ledger
 
 
 def all_machines(store: Store, installation: str, kind: str) -> dict[str, Machine]:
     fleets = ledgers(store, installation, kind)
-    return {id: machine for _, ledger in fleets for id, machine in ledger["machines"].items()}
+    return {id: machine for _, ledger in fleets for id, machine in ledger.machines.items()}
 
 
 def last_heard(store: Store, installation: str) -> dict[str, float]:
@@ -100,15 +94,15 @@ class Provider(ABC):
     """How a fleet gets machines. A machine is written to the ledger first, so any watcher can create it."""
 
     @abstractmethod
-    def observe(self, ledger: Sheet) -> dict[str, Condition]:
+    def observe(self, ledger: FleetLedger) -> dict[str, Condition]:
         """By machine id. A machine that it cannot judge is left out, and its heartbeat decides."""
 
     @abstractmethod
-    def reserve(self, ledger: Sheet, demand: Sequence[Launch]) -> Sighting:
+    def reserve(self, ledger: FleetLedger, demand: Sequence[Launch]) -> Sighting:
         """Add machines for launches of one kind that have no room, as far as allowed. Says what they wait for."""
 
     @abstractmethod
-    def converge(self, ledger: Sheet) -> None:
+    def converge(self, ledger: FleetLedger) -> None:
         """Create the stored ledger's new machines, and end the dismissed ones. Repeating it is harmless."""
 
     @property
@@ -131,14 +125,14 @@ class Fleet(Driver):
     def __init__(self, site: Site, key: str, provider: Provider) -> None:
         self._heartbeats = site.heartbeats
         self._provider = provider
-        self._ledger = Ledger(site.store, key, EMPTY)
+        self._ledger = Ledger(site.store, key, FleetLedger)
         self._last = self._ledger.read()
 
     def sync(self, launches: Sequence[Launch]) -> dict[str, Sighting]:
         conditions = self._provider.observe(self._last)
         sightings: dict[str, Sighting] = {}
 
-        def change(ledger: Sheet) -> None:
+        def change(ledger: FleetLedger) -> None:
             broken = self._review_machines(ledger, conditions)
             self._review_placements(ledger)
             sightings.update((launch.id, seen) for launch in launches if (seen := _follow(ledger, launch)))
@@ -151,21 +145,21 @@ class Fleet(Driver):
         self._last = ledger
         self._provider.converge(ledger)
         for launch in launches:
-            machine = ledger["placements"].get(launch.id, {}).get("machine")
-            if launch.vault and machine and not (launch.started or launch.stopping):
-                self._provider.hand_over(machine, launch.id, launch.vault)
+            placed = ledger.placements.get(launch.id)
+            if launch.vault and placed and placed.machine and not (launch.started or launch.stopping):
+                self._provider.hand_over(placed.machine, launch.id, launch.vault)
         return sightings
 
     def close(self) -> None:
         self._provider.close()
 
-    def _review_machines(self, ledger: Sheet, conditions: Mapping[str, Condition]) -> str | None:
+    def _review_machines(self, ledger: FleetLedger, conditions: Mapping[str, Condition]) -> str | None:
         """Strike off the machines that are gone, and give the reason if one was broken."""
         broken = None
-        for id, machine in list(ledger["machines"].items()):
+        for id, machine in list(ledger.machines.items()):
             news, condition = self._heartbeats.news(id), conditions.get(id)
             machine["up"] |= news is not None
-            left = bool(news and news.get("left"))
+            left = bool(news and news.left)
             silent = (machine["up"] or condition is None) and self._heartbeats.is_silent(id)
             machine["dismissed"] |= left or silent or bool(condition and condition.state == "ending")
             if condition and condition.is_over:
@@ -178,31 +172,30 @@ class Fleet(Driver):
                     "it shut down" if left else f"it showed no sign of life for {SILENCE_SECONDS} s",
                 )
             if condition.is_over if condition else left or silent:
-                del ledger["machines"][id]
+                del ledger.machines[id]
         return broken
 
-    def _review_placements(self, ledger: Sheet) -> None:
-        for id, placement in list(ledger["placements"].items()):
-            if placement["machine"] and id in self._heartbeats.done:
+    def _review_placements(self, ledger: FleetLedger) -> None:
+        for id, placement in list(ledger.placements.items()):
+            if placement.machine and id in self._heartbeats.done:
                 fault = self._heartbeats.done[id]
                 _end(placement, Cause.FATAL if fault else Cause.LOST, fault or "its worker ended")
-            elif placement["ended"] and time.time() - placement["ended"]["at"] > _KEEP_ENDED_SECONDS:
-                del ledger["placements"][id]
+            elif placement.ended and time.time() - placement.ended.at > _KEEP_ENDED_SECONDS:
+                del ledger.placements[id]
 
-    def _place(self, ledger: Sheet, waiting: list[Launch], broken: str | None) -> dict[str, Sighting]:
+    def _place(self, ledger: FleetLedger, waiting: list[Launch], broken: str | None) -> dict[str, Sighting]:
         if not waiting:
             return {}
         ready, booting = self._free_room(ledger)
         sightings = {}
-        traits = {id: self._traits(id, ledger["machines"][id]) for id in (*ready, *booting)}
+        traits = {id: self._traits(id, ledger.machines[id]) for id in (*ready, *booting)}
         placed = place(waiting, ready, traits)
         for launch in waiting:
             if machine := placed.get(launch.id):
-                placement = {"attempt": str(launch.attempt), "machine": machine, "needs": needs_of(launch)}
-                ledger["placements"][launch.id] = {**placement, "stop": False, "ended": None}
-                ledger["machines"][machine]["plan"] = launch.attempt.folder.path
+                ledger.placements[launch.id] = Placement(str(launch.attempt), machine, needs_of(launch))
+                ledger.machines[machine]["plan"] = launch.attempt.folder.path
                 sightings[launch.id] = Sighting(
-                    "running", f"{ledger['machines'][machine]['name']} to pick it up"
+                    "running", f"{ledger.machines[machine]['name']} to pick it up"
                 )
             elif awaits_cache(launch, traits):
                 sightings[launch.id] = Sighting("queued", "room on a machine that holds its data")
@@ -212,13 +205,13 @@ class Fleet(Driver):
         return sightings | self._await_machines(ledger, waiting, booting, traits)
 
     def _await_machines(
-        self, ledger: Sheet, waiting: list[Launch], booting: dict[str, Room], traits: dict[str, Traits]
+        self, ledger: FleetLedger, waiting: list[Launch], booting: dict[str, Room], traits: dict[str, Traits]
     ) -> dict[str, Sighting]:
         sightings, trouble = {}, self._provider.trouble and f". {self._provider.trouble}"
         # Nothing is placed on a machine until it is up: it may never be, and another may fall free first.
         awaited = place(waiting, booting, traits)
         for id, machine in awaited.items():
-            name, note = ledger["machines"][machine]["name"], ledger["machines"][machine].get("note", "")
+            name, note = ledger.machines[machine]["name"], ledger.machines[machine].get("note", "")
             sightings[id] = Sighting("starting", f"the machine {name} to start{note}{trouble}")
         kinds: dict[object, list[Launch]] = defaultdict(list)
         for launch in waiting:
@@ -231,43 +224,44 @@ class Fleet(Driver):
         return sightings
 
     def _traits(self, id: str, machine: Machine) -> Traits:
-        held = (self._heartbeats.news(id) or {}).get("datasets", ())
+        news = self._heartbeats.news(id)
+        held = (news.datasets or ()) if news else ()
         suits = partial(self._provider.suits, machine)
         return Traits(machine["name"], machine.get("labels") or {}, frozenset(held), suits)
 
-    def _free_room(self, ledger: Sheet) -> tuple[dict[str, Room], dict[str, Room]]:
-        held: dict[str, list[Room]] = defaultdict(list)
-        for placement in ledger["placements"].values():
-            held[placement["machine"]].append(placement["needs"])
+    def _free_room(self, ledger: FleetLedger) -> tuple[dict[str, Room], dict[str, Room]]:
+        held: dict[str | None, list[Room]] = defaultdict(list)
+        for placement in ledger.placements.values():
+            held[placement.machine].append(placement.needs)
         ready: dict[str, Room] = {}
         booting: dict[str, Room] = {}
-        for id, machine in ledger["machines"].items():
+        for id, machine in ledger.machines.items():
             news = self._heartbeats.news(id)
-            if not (machine["dismissed"] or (news or {}).get("leaving")):
+            if not (machine["dismissed"] or (news and news.leaving)):
                 # One that was up may have ended, and been forgotten, while no watcher ran.
                 (ready if news else booting)[id] = less(machine["room"], held[id])
         return ready, booting
 
 
-def _follow(ledger: Sheet, launch: Launch) -> Sighting | None:
+def _follow(ledger: FleetLedger, launch: Launch) -> Sighting | None:
     """How a launch stands, or None if it needs a place."""
-    placement = ledger["placements"].get(launch.id)
+    placement = ledger.placements.get(launch.id)
     if placement is None:
         return Sighting("ended", "its machine is gone") if launch.started or launch.stopping else None
-    if placement["ended"]:
+    if placement.ended:
         if launch.stopping:
-            del ledger["placements"][launch.id]
-        return Sighting("ended", placement["ended"]["detail"], placement["ended"]["cause"])
-    placement["stop"] |= launch.stopping
-    return Sighting("running", f"{ledger['machines'][placement['machine']]['name']} to pick it up")
+            del ledger.placements[launch.id]
+        return Sighting("ended", placement.ended.detail, placement.ended.cause)
+    placement.stop |= launch.stopping
+    return Sighting("running", f"{ledger.machines[str(placement.machine)]['name']} to pick it up")
 
 
-def _vacate(ledger: Sheet, machine: str, detail: str) -> None:
-    for placement in ledger["placements"].values():
-        if placement["machine"] == machine:
+def _vacate(ledger: FleetLedger, machine: str, detail: str) -> None:
+    for placement in ledger.placements.values():
+        if placement.machine == machine:
             _end(placement, Cause.LOST, detail)
 
 
-def _end(placement: dict[str, Any], cause: str, detail: str) -> None:
+def _end(placement: Placement, cause: Cause, detail: str) -> None:
     """It is kept, so that whichever watcher follows the attempt learns why."""
-    placement.update(machine=None, ended={"cause": cause, "detail": detail, "at": time.time()})
+    placement.machine, placement.ended = None, Ended(cause, detail, time.time())

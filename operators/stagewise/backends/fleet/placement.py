@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stagewise.engine.driver import Launch
-
-Room = dict[str, float]
-"""`cpus` and `gpus`, and `memory` where a machine's is known."""
+from stagewise_worker.protocol.fleet import Room
 
 
 def needs_of(launch: Launch) -> Room:

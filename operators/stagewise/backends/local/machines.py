@@ -17,25 +17,24 @@ from pathlib import Path
 
 from stagewise.backends.fleet.driver import (
     Condition,
-    Machine,
     Provider,
     all_machines,
     last_heard,
     new_machine,
     why_abandoned,
 )
-from stagewise.backends.fleet.placement import Room, Traits, place
+from stagewise.backends.fleet.placement import Traits, place
 from stagewise.backends.launch import worker_command
 from stagewise.backends.local.config import Local
 from stagewise.backends.local.tokens import TokenFiles, write_privately
 from stagewise.engine.driver import Launch, Sighting, Site
-from stagewise.engine.ledgers.ledger import Sheet
 from stagewise.storage.vault import vault_bytes
 from stagewise_worker.agent.host import visible_devices
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.procfs import kill_marked
 from stagewise_worker.data.cache.leases import Cache
 from stagewise_worker.google.tokens import TOKEN_FILE_VARIABLE
+from stagewise_worker.protocol.fleet import FleetLedger, Machine, Room
 from stagewise_worker.protocol.settings import Settings
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.secret import VAULTS_VARIABLE, Vault
@@ -64,12 +63,12 @@ class LocalMachines(Provider):
                 if time.time() - folder.stat().st_mtime > _STALE_FOLDER_SECONDS and not is_locked(folder):
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def observe(self, ledger: Sheet) -> dict[str, Condition]:
+    def observe(self, ledger: FleetLedger) -> dict[str, Condition]:
         self._children = [child for child in self._children if child.poll() is None]
         return {id: self._condition(id, machine) for id, machine in self._ours(ledger).items()}
 
-    def reserve(self, ledger: Sheet, demand: Sequence[Launch]) -> Sighting:
-        taken = {machine["name"] for machine in ledger["machines"].values()}
+    def reserve(self, ledger: FleetLedger, demand: Sequence[Launch]) -> Sighting:
+        taken = {machine["name"] for machine in ledger.machines.values()}
         room: Room = {"cpus": self._backend.cpus_each, "gpus": self._backend.gpus}
         spare = {name: room for name in self._backend.machine_names if name not in taken}
         self._devices("local-0")  # Too few must be refused before a machine is in the ledger.
@@ -77,14 +76,14 @@ class LocalMachines(Provider):
         # A cache outlives its process, so a machine that is not running, or not yet, may hold the data.
         traits = {name: Traits(name, labels, self._held(name)) for name in (*spare, *taken)}
         for name in dict.fromkeys(place(demand, spare, traits).values()):
-            ledger["machines"][f"{name}-{uuid.uuid4().hex[:12]}"] = new_machine(
+            ledger.machines[f"{name}-{uuid.uuid4().hex[:12]}"] = new_machine(
                 name, room, host=self._host, labels=labels
             )
         return Sighting(
             "queued", f"room on Local's machines ({self._backend.machines} of {room['cpus']:g} CPUs)"
         )
 
-    def converge(self, ledger: Sheet) -> None:
+    def converge(self, ledger: FleetLedger) -> None:
         ours = self._ours(ledger)
         for id in self._known - ours.keys():
             self._handed.pop(id, None)
@@ -111,8 +110,8 @@ class LocalMachines(Provider):
     def _held(self, name: str) -> frozenset[str]:
         return frozenset(Cache(self._backend.cache_folder(name)).held())
 
-    def _ours(self, ledger: Sheet) -> dict[str, Machine]:
-        return {id: machine for id, machine in ledger["machines"].items() if machine["host"] == self._host}
+    def _ours(self, ledger: FleetLedger) -> dict[str, Machine]:
+        return {id: machine for id, machine in ledger.machines.items() if machine["host"] == self._host}
 
     def _condition(self, id: str, machine: Machine) -> Condition:
         folder = self._home / id

@@ -1,4 +1,4 @@
-"""One JSON object that several watchers change, with no leader."""
+"""One document that several watchers change, with no leader."""
 
 from __future__ import annotations
 
@@ -6,57 +6,67 @@ import json
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
 
-from stagewise_worker.common.errors import NotFound, StoreUnavailable
-from stagewise_worker.stores.base import Store, to_json
+import tenacity
 
-Sheet = dict[str, Any]
+from stagewise_worker.common.clock import Clock
+from stagewise_worker.common.errors import Damaged, NotFound, TemporaryError
+from stagewise_worker.protocol.codec import Document, decode
+from stagewise_worker.stores.base import Store
+
+D = TypeVar("D", bound=Document)
 
 
-class Ledger:
-    def __init__(self, store: Store, key: str, empty: Sheet) -> None:
+class Ledger(Generic[D]):
+    def __init__(self, store: Store, key: str, kind: type[D], clock: Clock = time) -> None:
         self._store = store
         self._key = key
-        self._empty = to_json(empty)
+        self._kind = kind
+        self._clock = clock
         self._next_write = 0.0
+        self.latest = kind()
+        """As the last `update` made it, even if that could not be stored."""
 
-    def read(self) -> Sheet:
+    def read(self) -> D:
         return self._fetch()[0]
 
-    def update(self, change: Callable[[Sheet], None]) -> Sheet | None:
-        """The sheet with `change` applied and stored; or None, if that must be asked again in a moment.
+    def update(self, change: Callable[[D], object]) -> D | None:
+        """The document with `change` applied and stored; or None, if that must be asked again in a moment.
 
         A change may be applied twice, so it must say what should hold rather than what to add.
         """
-        sheet, before, generation = self._fetch()
-        change(sheet)
-        after = to_json(sheet)
+        document, before, generation = self._fetch()
+        change(document)
+        self.latest, after = document, document.to_bytes()
         if after == before:
-            return sheet
-        if time.monotonic() < self._next_write:
+            return document
+        if self._clock.monotonic() < self._next_write:
             return None
         stored = self._store.replace(self._key, after, generation)
         # Only a bucket limits the writes of one object. The jitter keeps rival watchers out of step.
         pause = self._store.pace if self._store.pace >= 1 else 0
-        self._next_write = time.monotonic() + pause * (1 if stored else random.uniform(0.5, 1.5))
-        return sheet if stored else None
+        self._next_write = self._clock.monotonic() + pause * (1 if stored else random.uniform(0.5, 1.5))
+        return document if stored else None
 
-    def insist(self, change: Callable[[Sheet], None], timeout: float = 120) -> Sheet:
+    def insist(self, change: Callable[[D], object], timeout: float = 120) -> D:
         """`update`, for a task that can wait."""
-        deadline = time.monotonic() + timeout
-        while (sheet := self.update(change)) is None:
-            if time.monotonic() > deadline:
-                raise StoreUnavailable(f"{self._store.url}/{self._key} is changing too fast to be written.")
-            time.sleep(self._store.pace / 2)
-        return sheet
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda stored: stored is None),
+            wait=tenacity.wait_fixed(self._store.pace / 2),
+            stop=tenacity.stop_after_delay(timeout),
+            retry_error_callback=lambda _: None,
+        )
+        if (stored := retrying(self.update, change)) is None:
+            raise TemporaryError(f"{self._store.url}/{self._key} is changing too fast to be written.")
+        return stored
 
-    def _fetch(self) -> tuple[Sheet, bytes, str | None]:
+    def _fetch(self) -> tuple[D, bytes, str | None]:
         try:
             data, generation = self._store.read(self._key)
         except NotFound:
-            return json.loads(self._empty), self._empty, None
+            return self._kind(), self._kind().to_bytes(), None
         try:
-            return json.loads(data), data, generation
-        except ValueError:  # It says only what holds now, and the watchers will enter that again.
-            return json.loads(self._empty), b"", generation
+            return decode(self._kind, json.loads(data), f"{self._store.url}/{self._key}"), data, generation
+        except (ValueError, Damaged):  # It says only what holds now, and the watchers will enter that again.
+            return self._kind(), b"", generation

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
+from stagewise_worker.protocol.codec import Document, find_intact
 from stagewise_worker.protocol.layout import PlanFolder
-from stagewise_worker.stores.base import Store, to_json
+from stagewise_worker.stores.base import Store
 
 
 @dataclass(frozen=True)
-class WorkerTarget:
+class WorkerTarget(Document):
     workers: int
     at: float
     final: bool = False
@@ -22,9 +23,8 @@ class WorkerTarget:
 
 
 def read_target(store: Store, folder: PlanFolder) -> WorkerTarget | None:
-    found = store.find_intact_json(folder.target)
-    return WorkerTarget(**found) if found else None
+    return find_intact(WorkerTarget, store, folder.target)
 
 
 def write_target(store: Store, folder: PlanFolder, workers: int, *, final: bool) -> None:
-    store.put(folder.target, to_json(asdict(WorkerTarget(workers, time.time(), final))))
+    store.put(folder.target, WorkerTarget(workers, time.time(), final).to_bytes())

@@ -14,7 +14,7 @@ from stagewise.definition.target import check_mappable
 from stagewise.planning.arguments.encoder import Encoder
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import preview
-from stagewise_worker.protocol.documents import Ref
+from stagewise_worker.protocol.outcomes import CallError, Passed, Ref
 from stagewise_worker.values.pickling import Stored
 from stagewise_worker.values.results import Failure, Results, StoredFailure, parts_of
 
@@ -214,9 +214,11 @@ def _unread(encoder: Encoder, column: Any, position: int) -> tuple[Any, Any]:
     if isinstance(column, Results):
         outcomes, indexes = parts_of(column)
         encoder.adopt(outcomes)
-        if not isinstance(entry := outcomes.entry(indexes[position]), dict):
+        if not isinstance(entry := outcomes.entry(indexes[position]), (Passed, CallError)):
             return Stored(entry), None
-        failure = Stored(entry["passed"]) if "passed" in entry else StoredFailure(outcomes, indexes[position])
+        failure = (
+            Stored(entry.passed) if isinstance(entry, Passed) else StoredFailure(outcomes, indexes[position])
+        )
         return failure, failure
     value = column[position]
     return value, value if isinstance(value, Failure) else None

@@ -18,8 +18,8 @@ from stagewise.planning.reachable import reachable
 from stagewise_worker.common.errors import ConfigError, StagewiseError
 from stagewise_worker.data.listing import locate
 from stagewise_worker.data.references import Cached, File
-from stagewise_worker.protocol.documents import Ref
 from stagewise_worker.protocol.layout import PlanFolder
+from stagewise_worker.protocol.outcomes import Ref
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values import pickling
 from stagewise_worker.values.blobs import BlobReader, BlobWriter, checksum_in, checksum_of
@@ -179,4 +179,4 @@ class Encoder:
 
 
 def _identity(ref: Ref) -> str:
-    return ref if isinstance(ref, str) else str(ref[3])
+    return ref if isinstance(ref, str) else ref.sha256

@@ -9,8 +9,10 @@ from typing import Any
 
 from stagewise.planning.fingerprint import Unstable, fingerprint
 from stagewise.storage.reuse_index import Found, group_folder, look_up
-from stagewise_worker.protocol.documents import OFFERED, Job, Ref
+from stagewise_worker.protocol.codec import encode
+from stagewise_worker.protocol.documents import OFFERED, Job
 from stagewise_worker.protocol.layout import digest
+from stagewise_worker.protocol.outcomes import CallError, Passed, Ref
 from stagewise_worker.stores.base import Store, to_json
 from stagewise_worker.values.blobs import checksum_in
 from stagewise_worker.values.pickling import Stored
@@ -90,6 +92,9 @@ def meaning_of(obj: Any) -> Any:
         )
         arguments = {name: checksum_in(ref) for name, ref in refs.items()}
         entries.append(
-            digest(to_json([entry if isinstance(entry, dict) else checksum_in(entry), arguments]), 32)
+            digest(
+                encode([entry if isinstance(entry, (Passed, CallError)) else checksum_in(entry), arguments]),
+                32,
+            )
         )
     return type(obj).__name__, entries

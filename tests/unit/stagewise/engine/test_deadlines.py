@@ -16,10 +16,8 @@ def watch(world):
 
 
 @pytest.mark.parametrize(("started", "state"), [(False, "failed"), (True, "deferred")])
-def test_the_deadline_outlives_the_triggerer_but_spares_a_task_that_began_meanwhile(
-    monkeypatch, started, state
-):
-    world = World(monkeypatch)
+def test_the_deadline_outlives_the_triggerer_but_spares_a_task_that_began_meanwhile(started, state):
+    world = World()
     folder = world.add_stage(1, 1)
     (instance,) = world.instances
     world.trigger(instance, 0)
@@ -37,4 +35,4 @@ def test_the_deadline_outlives_the_triggerer_but_spares_a_task_that_began_meanwh
     assert (instance.state, pod.alive) == (state, started)
     task = Task(world.store, folder, 0)
     task.catch_up()
-    assert (task.state.ended or {}).get("cause") == (None if started else "expired")
+    assert (task.state.ended and task.state.ended.cause) == (None if started else "expired")

@@ -33,9 +33,9 @@ def disturb(world, chance):
         pod.step() if action == "work" else pod.die()
 
 
-def play(monkeypatch, seed):
+def play(seed):
     chance = random.Random(seed)
-    world = World(monkeypatch, bad=chance.sample(range(8), 2))
+    world = World(bad=chance.sample(range(8), 2))
     capacity = chance.choice([None, 3, 4])
     for owner in "ab":
         options = {
@@ -51,8 +51,8 @@ def play(monkeypatch, seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_guarantees_hold(monkeypatch, seed):
-    world = play(monkeypatch, seed)
+def test_the_guarantees_hold(seed):
+    world = play(seed)
     for instance in world.instances:
         task = Task(world.store, instance.folder, instance.index)
         task.catch_up()
@@ -70,4 +70,4 @@ def test_the_checks_can_fail(monkeypatch):
     monkeypatch.setattr(admit._Shares, "is_allowed", lambda self, plan: True)
     with pytest.raises(AssertionError):
         for seed in range(5):
-            play(monkeypatch, seed)
+            play(seed)

@@ -1,7 +1,9 @@
 import pytest
 
+from stagewise.engine.events import Waiting
 from stagewise.engine.ledgers.worker_target import write_target
-from stagewise.engine.tracker import Verdict
+from stagewise.execution.narrator import narrate
+from stagewise_worker.protocol.records import Data, End, Finished
 from tests.support.world import World
 
 
@@ -15,11 +17,13 @@ def said(world, folder):
     followed = [
         f for instance in world.instances if instance.folder == folder for f in instance.triggers.values()
     ]
-    return [event for following in followed for event in following.events if isinstance(event, str)]
+    return [
+        narrate(event) for following in followed for event in following.events if isinstance(event, Waiting)
+    ]
 
 
-def test_a_newcomer_holds_half_once_four_calls_have_ended_and_then_gives_it_back(monkeypatch):
-    world = World(monkeypatch)
+def test_a_newcomer_holds_half_once_four_calls_have_ended_and_then_gives_it_back():
+    world = World()
     a = world.add_stage(200, 1, "a", capacity=8)
     world.settle()
     b = world.add_stage(20, 1, "b", capacity=8)
@@ -35,8 +39,8 @@ def test_a_newcomer_holds_half_once_four_calls_have_ended_and_then_gives_it_back
     assert len(world.calls_running(a)) == 8
 
 
-def test_long_batches_make_way_between_calls(monkeypatch):
-    world = World(monkeypatch)
+def test_long_batches_make_way_between_calls():
+    world = World()
     a = world.add_stage(400, 100, "a", capacity=4)
     world.settle()
     b = world.add_stage(400, 100, "b", capacity=4)
@@ -47,8 +51,8 @@ def test_long_batches_make_way_between_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("batch_size", [8, 100])
-def test_a_large_request_does_not_starve(monkeypatch, batch_size):
-    world = World(monkeypatch)
+def test_a_large_request_does_not_starve(batch_size):
+    world = World()
     small = world.add_stage(400, batch_size, "a", capacity=4)
     world.settle()
     large = world.add_stage(1, 1, "b", capacity=4, cpu=4)
@@ -58,8 +62,8 @@ def test_a_large_request_does_not_starve(monkeypatch, batch_size):
     assert len(world.calls_running(large)) == 1
 
 
-def test_retries_go_first_and_backfills_last(monkeypatch):
-    world = World(monkeypatch)
+def test_retries_go_first_and_backfills_last():
+    world = World()
     backfill = world.add_stage(3, 1, capacity=1, backfill=True)
     world.settle()
     scheduled = world.add_stage(3, 1, capacity=1)
@@ -71,20 +75,20 @@ def test_retries_go_first_and_backfills_last(monkeypatch):
     assert [pod.call for pod in world.calls_running(scheduled)] == [0]
 
 
-def test_the_newest_size_wins_and_a_call_that_no_longer_fits_fails(monkeypatch):
-    world = World(monkeypatch)
+def test_the_newest_size_wins_and_a_call_that_no_longer_fits_fails():
+    world = World()
     old = world.add_stage(2, 1, "a", capacity=4, cpu=4)
     world.settle()
     waiting = world.instances[1].triggers[0]
     new = world.add_stage(9, 1, "b", capacity=2)
     world.settle()
-    assert "more than the whole capacity" in next(e for e in waiting.events if isinstance(e, Verdict)).message
+    assert "more than the whole capacity" in next(e for e in waiting.events if isinstance(e, End)).message
     end_calls(world, old)
     assert len(world.calls_running(new)) == 2
 
 
-def test_the_slots_of_a_run_that_vanished_are_freed_by_another(monkeypatch):
-    world = World(monkeypatch)
+def test_the_slots_of_a_run_that_vanished_are_freed_by_another():
+    world = World()
     gone = world.add_stage(2, 1, "a", capacity=2)
     world.settle()
     world.restart(0)
@@ -99,8 +103,8 @@ def test_the_slots_of_a_run_that_vanished_are_freed_by_another(monkeypatch):
     assert len(world.calls_running(other)) == 2
 
 
-def test_workers_follow_the_target_and_no_call_is_killed(monkeypatch):
-    world = World(monkeypatch)
+def test_workers_follow_the_target_and_no_call_is_killed():
+    world = World()
     stage = world.add_stage(400, 40, workers=8, elastic=True)
     for target in (2, 8, 0, 3):
         write_target(world.store, stage, target, final=False)
@@ -114,8 +118,8 @@ def test_workers_follow_the_target_and_no_call_is_killed(monkeypatch):
     assert list(world.recorded.values()) == [1] * 400
 
 
-def test_a_stage_gives_up_and_a_clear_forgives_it(monkeypatch):
-    world = World(monkeypatch, bad=range(30))
+def test_a_stage_gives_up_and_a_clear_forgives_it():
+    world = World(bad=range(30))
     world.add_stage(30, 1, workers=1, give_up_after=3)
     for _ in range(2):
         world.finish()
@@ -129,7 +133,7 @@ def test_a_stage_gives_up_and_a_clear_forgives_it(monkeypatch):
 
 
 def test_a_silent_worker_is_given_up_and_cannot_add_an_outcome(monkeypatch):
-    world = World(monkeypatch)
+    world = World()
     world.add_stage(1, 1)
     world.settle()
     (zombie,) = world.calls_running()
@@ -138,4 +142,4 @@ def test_a_silent_worker_is_given_up_and_cannot_add_an_outcome(monkeypatch):
     )
     world.settle(70)
     assert world.instances[0].try_number == 2
-    assert not zombie.journal.append(zombie.journal.stamp({"kind": "data", "outcomes": [[0, "late"]]}))
+    assert not zombie.journal.append(Data([Finished(0, "late", 0, 0, 0, 0)]))

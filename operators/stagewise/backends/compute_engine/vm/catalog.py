@@ -9,8 +9,8 @@ from stagewise.backends.compute_engine.client import Client, last_part
 from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.vm import shapes
 from stagewise.backends.compute_engine.vm.shapes import Shape
-from stagewise.backends.fleet.placement import Room
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.protocol.fleet import Room
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from stagewise.backends.base import Json
 from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.vm.script import Boot
-from stagewise.backends.fleet.driver import Machine
+from stagewise_worker.protocol.fleet import Machine
 from stagewise_worker.protocol.layout import digest, slug
 
 NAME_PREFIX = "stagewise-"

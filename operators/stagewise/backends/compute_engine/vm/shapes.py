@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from stagewise.backends.base import Json
-from stagewise.backends.fleet.placement import Room, fits
+from stagewise.backends.fleet.placement import fits
 from stagewise.engine.driver import Launch
 from stagewise_worker.common.text import size_text
+from stagewise_worker.protocol.fleet import Room
 
 CHOOSABLE = r"(e2|n1|n2)-(standard|highmem)-[0-9]*[02468]|g2-standard-[0-9]+|a[23]-(high|ultra)gpu-[0-9]g"
 SPOT_ONLY = ("a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g")

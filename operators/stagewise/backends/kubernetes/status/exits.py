@@ -10,7 +10,7 @@ from stagewise.backends.base import Json
 from stagewise.backends.kubernetes.pod.manifest import CONTAINER
 from stagewise.engine.driver import Sighting
 from stagewise_worker.common.text import shorten
-from stagewise_worker.protocol.journal import Cause
+from stagewise_worker.protocol.records import Cause
 
 RUNNING = Sighting("running")
 _DEAD_NODE_SECONDS = 15

@@ -29,15 +29,15 @@ class Borrower:
         self.provider.ledger.insist(lambda ledger: self.provider.reserve(ledger, [self.launch]))
 
     def round(self):
-        conditions = self.provider.survey(self.provider.ledger.read()["machines"])
+        conditions = self.provider.survey(self.provider.ledger.read().machines)
         over = [id for id, condition in conditions.items() if condition.is_over]
-        self.provider.ledger.insist(lambda ledger: [ledger["machines"].pop(id) for id in over])
+        self.provider.ledger.insist(lambda ledger: [ledger.machines.pop(id) for id in over])
         if any(condition.state == "ending" for condition in conditions.values()):
             self.mark(dismissed=True)
         self.compute.advance(1)
 
     def mark(self, **facts):
-        self.provider.ledger.insist(lambda ledger: [m.update(facts) for m in ledger["machines"].values()])
+        self.provider.ledger.insist(lambda ledger: [m.update(facts) for m in ledger.machines.values()])
 
     def serve(self):
         self.round()
@@ -77,13 +77,13 @@ def test_a_vm_stopped_for_maintenance_is_held_until_google_has_restarted_it(proj
     project.compute.maintain_host("box", 600)
     for _ in range(3):
         borrower.round()
-    assert bool(borrower.provider.ledger.read()["machines"]) == restarts
+    assert bool(borrower.provider.ledger.read().machines) == restarts
     project.compute.advance(601)
     getattr(borrower, ender)()
     assert (borrower.vm.boots, borrower.vm.status) == (1 + restarts, "TERMINATED")
     for _ in range(2):
         borrower.round()
-    assert borrower.provider.ledger.read()["machines"] == {}
+    assert borrower.provider.ledger.read().machines == {}
 
 
 def test_a_vm_that_its_owner_is_just_starting_is_not_stopped(project, borrower):

@@ -1,6 +1,5 @@
 """Getting VMs when Google falters, round by round."""
 
-import copy
 from collections import Counter
 
 import pytest
@@ -9,10 +8,10 @@ from devtools.waiting import wait_for
 from stagewise.backends.compute_engine.client import Client
 from stagewise.backends.compute_engine.created import CreatedVms
 from stagewise.backends.compute_engine.vm.script import Boot
-from stagewise.backends.fleet.driver import EMPTY
 from stagewise.engine.driver import Site
 from stagewise.engine.heartbeats import Heartbeats
 from stagewise_worker.google.faults import ApiError
+from stagewise_worker.protocol.fleet import FleetLedger
 from tests.support.google_project import ZONES
 from tests.support.launches import launches
 from tests.support.simulators.compute import STOCK_OUT_CODES
@@ -26,7 +25,7 @@ class Buyer:
         self.provider = CreatedVms(
             Boot(backend, "tests", "v1/fleets/x/f", "worker.zip"), site, Client(backend)
         )
-        self.compute, self.ledger = project.compute, copy.deepcopy(EMPTY)
+        self.compute, self.ledger = project.compute, FleetLedger()
         self.round()
 
     def ask(self, vms, **options):
@@ -37,9 +36,9 @@ class Buyer:
 
     def round(self):
         """Strike off the machines that are gone, as a fleet does."""
-        conditions = self.provider.survey(dict(self.ledger["machines"]))
+        conditions = self.provider.survey(dict(self.ledger.machines))
         for id in [id for id, condition in conditions.items() if condition.is_over]:
-            del self.ledger["machines"][id]
+            del self.ledger.machines[id]
         self.compute.advance(0.5)
 
 
@@ -52,7 +51,7 @@ def test_a_stock_out_moves_on_to_the_next_zone(project, fault):
     project.compute.set_capacity(ZONES[0], 0, **fault)
     buyer = Buyer(project)
     buyer.ask(2)
-    assert buyer.ledger["machines"] == {}
+    assert buyer.ledger.machines == {}
     buyer.ask(2)
     assert zones_of(project) == {"c": 2}
 
@@ -71,11 +70,11 @@ def test_a_task_stays_on_spot_if_no_other_vm_can_ever_be_had(project, machine_ty
     project.compute.set_quota("PREEMPTIBLE_CPUS", 100)
     buyer = Buyer(project, spot=True, zones="us-central1-a", machine_type=machine_type)
     for _ in range(3):
-        if not buyer.ledger["machines"]:
+        if not buyer.ledger.machines:
             assert buyer.ask(1, barren=3).state == "starting"
     (vm,) = project.compute.vms()
     assert vm.spot
-    assert buyer.provider.suits(buyer.ledger["machines"][vm.name], *launches(1, barren=3))
+    assert buyer.provider.suits(buyer.ledger.machines[vm.name], *launches(1, barren=3))
 
 
 def test_a_type_that_is_only_for_spot_is_refused_without_it(project):
@@ -87,8 +86,8 @@ def test_partial_capacity_is_kept_and_the_rest_waits_behind_it_with_the_reason(p
     project.compute.set_quota("CPUS", 4)
     buyer = Buyer(project, zones=ZONES[:1])
     buyer.ask(5)
-    assert len(buyer.ledger["machines"]) == len(project.compute.vms()) == 2
-    for machine in buyer.ledger["machines"].values():
+    assert len(buyer.ledger.machines) == len(project.compute.vms()) == 2
+    for machine in buyer.ledger.machines.values():
         machine["up"] = True
     sighting = buyer.ask(3)
     assert sighting.state == "queued"
@@ -108,7 +107,7 @@ def test_a_rate_limit_a_lost_reply_and_a_second_watcher_make_each_vm_once(projec
     for watcher in (rival, buyer, rival, buyer):
         watcher.round()
     assert project.compute.requests["instances.bulkInsert"] == 4
-    assert [vm.name for vm in project.compute.history] == sorted(buyer.ledger["machines"])
+    assert [vm.name for vm in project.compute.history] == sorted(buyer.ledger.machines)
     assert len(project.compute.history) == 3
 
 
@@ -117,21 +116,21 @@ def test_a_zone_that_does_not_answer_loses_no_vm_and_blocks_no_other(project):
     buyer.ask(1)
     project.compute.unreachable_zones.add(ZONES[0])
     buyer.ask(1)
-    for machine in buyer.ledger["machines"].values():
+    for machine in buyer.ledger.machines.values():
         machine["created"] -= 61
     buyer.round()
     buyer.ask(1)
     assert zones_of(project) == {"b": 1, "c": 1}
-    assert len(buyer.ledger["machines"]) == 2
+    assert len(buyer.ledger.machines) == 2
 
 
 def test_an_old_order_is_never_sent(project):
     buyer = Buyer(project)
     buyer.provider.reserve(buyer.ledger, launches(1))
-    for machine in buyer.ledger["machines"].values():
+    for machine in buyer.ledger.machines.values():
         machine["created"] -= 3600
     buyer.round()
-    assert (buyer.ledger["machines"], project.compute.history) == ({}, [])
+    assert (buyer.ledger.machines, project.compute.history) == ({}, [])
 
 
 def test_a_refused_preemption_notice_is_left_out(project):
@@ -165,8 +164,8 @@ def test_stopped_and_stray_vms_are_deleted(project):
     stopped, stray, kept = project.compute.vms()
     buyer.provider.client.stop(stopped.zone, stopped.name, local_ssd=False)
     project.compute.advance(1)
-    del buyer.ledger["machines"][stray.name]
-    buyer.provider.ledger.insist(lambda ledger: ledger.update(buyer.ledger))
+    del buyer.ledger.machines[stray.name]
+    buyer.provider.ledger.insist(lambda ledger: ledger.machines.update(buyer.ledger.machines))
     buyer.round()
     assert project.compute.vms() == [kept]
     assert project.compute.disks() == [kept.name]
@@ -177,7 +176,7 @@ def test_a_boot_that_outlasts_start_timeout_fails_the_stage_and_ends_its_like(pr
     buyer.ask(5)
     for vm in project.compute.vms():
         vm.console.write(b"still pulling\n")
-        buyer.ledger["machines"][vm.name]["created"] -= 1800
+        buyer.ledger.machines[vm.name]["created"] -= 1800
     buyer.round()
     sighting = buyer.ask(5)
     assert sighting.state == "ended"

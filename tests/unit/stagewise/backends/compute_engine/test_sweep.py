@@ -9,10 +9,10 @@ from devtools.waiting import wait_for
 from stagewise import Local
 from stagewise.backends.compute_engine.borrowed import CLAIM, SAVED
 from stagewise.backends.compute_engine.vm.request import owner_labels
-from stagewise.backends.fleet.driver import EMPTY, fleet_ledger, new_machine
+from stagewise.backends.fleet.driver import fleet_ledger, new_machine
 from stagewise_worker.common.errors import ConfigError, TemporaryError
+from stagewise_worker.protocol.fleet import FleetLedger
 from stagewise_worker.protocol.layout import live_folder
-from stagewise_worker.stores.base import to_json
 from tests.support.google_project import OWN_VM, ZONES
 from tests.support.rig import Rig
 
@@ -20,7 +20,7 @@ from tests.support.rig import Rig
 def remember(backend, machines, heard=()):
     store = backend.store_address().open()
     ledger = {id: new_machine(id, {}) | facts for id, facts in machines.items()}
-    store.put(fleet_ledger("ours", backend.kind, "any"), to_json(EMPTY | {"machines": ledger}))
+    store.put(fleet_ledger("ours", backend.kind, "any"), FleetLedger(ledger).to_bytes())
     for id in heard:
         store.put(f"{live_folder('ours')}{id}.pulse", b"")
     return store
