@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ from stagewise import checks, settings
 from stagewise.operators.consumers import Consumers
 from stagewise.operators.files import FileSource
 from stagewise.storage.address import AddressJson, StoreAddress
-from stagewise.storage.arrivals import Claims, Look, Watch, claims_folder, listed_files
+from stagewise.storage.arrivals import Claims, Look, Watch, claims_folder
 from stagewise.storage.run_stamp import RunStamp
 from stagewise_worker.common.errors import ConfigError, StagewiseError, TemporaryError
 
@@ -55,7 +56,7 @@ class _Search:
         self.holder = self.claims.holder(run_id)
         self._watch = Watch(**watch)
         self._consumers = Consumers(sensor[1], consumers) if consumers else None
-        self._stamp = stamp or {}
+        self._stamp = RunStamp(**stamp or {"clears": -1})
         self.last = Look([], 0, "")
 
     def review(self) -> list[str]:
@@ -148,7 +149,7 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
             "run_id": context["dag_run"].run_id,
             "watch": {**watch, "since": _posix_time(self.since)},
             "consumers": Consumers.of(self).tasks,
-            "stamp": RunStamp.of(context).stamp,
+            "stamp": asdict(RunStamp.of(context)),
         }
 
     def is_own_list(self, key: str, run_id: str) -> bool:
@@ -167,7 +168,7 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
         task = context["task"]
         if task.task_id in Consumers.of(self).tasks:
             task.on_success_callback = [*task.on_success_callback, lambda done: self._settle(done, "")]
-        return listed_files(store.get_json(key))
+        return super().read_list(store, key, context)
 
     def note_success(self, context: Context) -> None:
         """From the `collect` of a stage downstream."""

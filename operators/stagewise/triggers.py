@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from stagewise import airflow_compat
 
 if TYPE_CHECKING:
     from stagewise.execution.follower import Follower
+    from stagewise.storage.address import AddressJson
 
 _RESUME_SECONDS = 3
 _LOOK_SECONDS = 5
@@ -27,10 +28,10 @@ _LEVEL = re.compile(r"(?:\[\d+\] )?(WARNING|ERROR|CRITICAL) \S+: ")
 class RunTrigger(BaseTrigger):
     def __init__(
         self,
-        store: dict[str, Any],
+        store: AddressJson,
         folder: str,
         index: int,
-        attempt: dict[str, Any],
+        attempt: Mapping[str, object],
         pool: str | None,
         may_end: bool,
         not_before: float,

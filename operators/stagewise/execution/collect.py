@@ -20,13 +20,13 @@ from stagewise.report.failures import why_unfinished
 from stagewise.report.schema import Digest, Report
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import count_text, size_text
-from stagewise_worker.protocol.codec import encode, find_intact
+from stagewise_worker.protocol.codec import find_intact
 from stagewise_worker.protocol.documents import Job, Manifest, Plan, Renewed, Shape
 from stagewise_worker.protocol.layout import PlanFolder, fleet_key, live_folder
 from stagewise_worker.protocol.outcomes import CallError, Parts, Passed, Result
 from stagewise_worker.protocol.records import Cause
 from stagewise_worker.stores import is_folder
-from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import Store, to_json
 from stagewise_worker.values.results import page_key
 
 PAGE_SIZE = 1000
@@ -52,7 +52,7 @@ class Collection:
     def store_report(self) -> Report | None:
         """Leave the report for the tab, and give the one that it replaces."""
         before = find_intact(Report, self.store, self.folder.report)
-        self.store.put(self.folder.report, encode(self.report))
+        self.store.put(self.folder.report, to_json(self.report))
         return before
 
     def publish(self) -> str:
@@ -100,7 +100,7 @@ def gather(store: Store, folder: PlanFolder) -> Collection:
     results = (result for task in _settled_tasks(store, folder) for result in seen.take(task))
     length, failed_pages = 0, []
     while page := list(islice(results, PAGE_SIZE)):
-        store.put(page_key(key, length // PAGE_SIZE), encode(page))
+        store.put(page_key(key, length // PAGE_SIZE), to_json(page))
         failed_pages += [length // PAGE_SIZE] * any(isinstance(each, (Passed, CallError)) for each in page)
         length += len(page)
     seen.reusable.flush()

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from stagewise.backends.base import Backend
-from stagewise.storage.address import StoreAddress
+from stagewise.storage.address import AddressJson, StoreAddress
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.data.downloads import Downloader, download_as
 
 if TYPE_CHECKING:
     pass
+
+
+class PlanHandle(TypedDict):
+    """What `plan` pushes for the stage's other tasks."""
+
+    store: AddressJson
+    folder: str
+    job: str
+    clears: int
 
 
 def own_store(handle: Any, backend: Backend, task_id: str, is_own: bool) -> StoreAddress:

@@ -17,6 +17,7 @@ from stagewise_worker.protocol.layout import PlanFolder, is_plan_of
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from stagewise.execution.xcom import PlanHandle
     from stagewise.storage.address import StoreAddress
 
 PLAN_KEY = "plan"
@@ -31,9 +32,8 @@ class StageOperator(BaseOperator):
     def stage_id(self) -> str:
         return self.task_id.rpartition(".")[0]
 
-    def find_plan(self, context: Context) -> dict[str, Any]:
-        """The `store`, `folder` and `job` that `plan` pushed."""
-        found = context["ti"].xcom_pull(task_ids=f"{self.stage_id}.plan", key=PLAN_KEY)
+    def find_plan(self, context: Context) -> PlanHandle:
+        found: PlanHandle | None = context["ti"].xcom_pull(task_ids=f"{self.stage_id}.plan", key=PLAN_KEY)
         if not found:
             raise StageFailed(
                 f"{self.stage_id}.plan has not run to its end in this run. Clear it, with its downstream."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from stagewise.definition import options
 from stagewise.exceptions import StageFailed
@@ -16,12 +16,13 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from stagewise.execution.collect import Collection
+    from stagewise.storage.results import ResultsHandle
 
 
 class CollectOperator(StageOperator):
     custom_operator_name = "@stage collect"
 
-    def execute(self, context: Context) -> dict[str, Any]:
+    def execute(self, context: Context) -> ResultsHandle:
         from stagewise.execution.collect import gather
         from stagewise.execution.metrics import send_metrics
         from stagewise.storage.results import make_handle

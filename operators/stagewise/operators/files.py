@@ -17,11 +17,12 @@ from stagewise.exceptions import StageFailed
 from stagewise.execution import xcom
 from stagewise.operators.plan import PlanOperator
 from stagewise.storage.address import StoreAddress
-from stagewise.storage.arrivals import list_record, listed_files
+from stagewise.storage.arrivals import FileList
 from stagewise_worker.common.errors import ConfigError, StagewiseError, TemporaryError
 from stagewise_worker.common.text import count_text, size_text
 from stagewise_worker.data.listing import describe_no_match, list_url, matching
 from stagewise_worker.data.references import File, checked_url
+from stagewise_worker.protocol.codec import read
 from stagewise_worker.protocol.layout import run_data_folder
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ class FileSource(BaseOperator):
         return key.rpartition("/")[0] == self._lists_folder(run_id)
 
     def read_list(self, store: Store, key: str, context: Mapping[str, Any]) -> list[Entry]:
-        return listed_files(store.get_json(key))
+        return read(FileList, store, key).files
 
     def _lists_folder(self, run_id: str) -> str:
         return f"{run_data_folder(settings.installation(), self.dag_id, run_id)}files"
@@ -127,5 +128,5 @@ class FilesOperator(FileSource):
                 self.log.warning("%s", describe_no_match(listing, self.pattern))
             run_id = context["dag_run"].run_id
             key = f"{self._lists_folder(run_id)}/{uuid.uuid4().hex}"
-            store.put(key, list_record(run_id, found))
+            store.put(key, FileList(run_id, found).to_bytes())
         return self.hand_on(context, address, key, found)

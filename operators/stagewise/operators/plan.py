@@ -84,7 +84,7 @@ class PlanOperator(StageOperator):
             self.log.info("Every call gets %s.", preview_arguments(common))
         context["ti"].xcom_push(
             PLAN_KEY,
-            {"store": address.to_json(), "folder": folder.path, "job": plan.job, "clears": run.life.clears},
+            {"store": address.to_json(), "folder": folder.path, "job": plan.job, "clears": run.stamp.clears},
         )
         return [[task, name] for task, name in enumerate(names)]
 

@@ -11,6 +11,8 @@ from stagewise.operators.base import StageOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from stagewise.execution.xcom import PlanHandle
+
 _CAUSES: dict[str, type[StagewiseError]] = {"lost": MachineLost, "calls": CallFailed}
 
 
@@ -45,7 +47,7 @@ class RunOperator(StageOperator):
             raise error
         raise self.reported(StageFailed(event["message"])) from error
 
-    def _current_job(self, context: Context, plan: dict[str, Any]) -> str:
+    def _current_job(self, context: Context, plan: PlanHandle) -> str:
         from stagewise.engine.ledgers.worker_target import read_target
         from stagewise.operators.scale import refresh_target
         from stagewise.planning.renewal import renew_job

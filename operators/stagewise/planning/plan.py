@@ -24,7 +24,6 @@ from stagewise.planning.recipe import Recipe
 from stagewise.planning.run import Run
 from stagewise_worker.common.errors import CannotCall, ConfigError, TemporaryError
 from stagewise_worker.data.keeping import claim_destination
-from stagewise_worker.protocol.codec import encode
 from stagewise_worker.protocol.documents import OFFERED, Job, Plan, removal_error
 from stagewise_worker.protocol.layout import PlanFolder, digest
 from stagewise_worker.protocol.outcomes import Given, Outcome, Passed
@@ -136,7 +135,7 @@ def _write_given(store: Store, folder: PlanFolder, given: dict[int, Outcome], si
     for index, outcome in given.items():
         by_task[index // size].append(Given(index, outcome))
     with ThreadPoolExecutor(_WRITERS) as pool:
-        list(pool.map(lambda task: store.put(folder.given(task), encode(by_task[task])), by_task))
+        list(pool.map(lambda task: store.put(folder.given(task), to_json(by_task[task])), by_task))
     return sorted(by_task)
 
 

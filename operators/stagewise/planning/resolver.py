@@ -99,7 +99,7 @@ class Resolver:
             values,
             owner=operator.dag_id if operator.owner == settings.default_owner() else operator.owner,
             backfill=run.run_type == "backfill",
-            life=RunStamp.of(self._context),
+            stamp=RunStamp.of(self._context),
             upstream=frozenset(
                 id.removesuffix(".plan") for id in operator.get_flat_relative_ids(upstream=True)
             ),

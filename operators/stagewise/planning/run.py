@@ -22,7 +22,7 @@ class Run:
     backfill: bool = False
     max_calls: int = 1_000_000
     max_map_length: int = 1024
-    life: RunStamp = field(default_factory=RunStamp)
+    stamp: RunStamp = field(default_factory=RunStamp)
     upstream: frozenset[str] = frozenset()
     """The stages that this one follows."""
     max_tries: int = 0

@@ -11,12 +11,12 @@ from urllib.parse import quote
 
 from stagewise import airflow_compat
 from stagewise.definition import nested
-from stagewise.storage.vault import Key, read_vault, vault_bytes
+from stagewise.storage.vault import Key, read_vault
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.masking import Masker
 from stagewise_worker.common.text import size_text
 from stagewise_worker.protocol.layout import PlanFolder
-from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import Store, to_json
 from stagewise_worker.values.secret import Sealed, Vault, holds_any, is_distinctive
 
 MAX_TEXTS, MAX_BYTES = 1000, 512 << 10
@@ -106,7 +106,7 @@ class Sealer:
         if not self._texts:
             return None
         vault = Vault(self._texts, sorted(self._masks))
-        if len(vault_bytes(vault)) > MAX_BYTES:
+        if len(to_json(vault)) > MAX_BYTES:
             raise ConfigError(
                 f"Its secrets come to over {size_text(MAX_BYTES)}. Pass each apart from the text around it."
             )

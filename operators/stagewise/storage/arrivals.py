@@ -16,10 +16,10 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any
 
+from stagewise.storage.run_stamp import RunStamp, Stamped
 from stagewise_worker.common.errors import ConfigError, Damaged, NotFound, StoreError
 from stagewise_worker.data.checksums import Checksum
 from stagewise_worker.data.listing import (
@@ -29,6 +29,7 @@ from stagewise_worker.data.listing import (
     matching,
     natural_key,
 )
+from stagewise_worker.protocol.codec import Document, decode, find, read
 from stagewise_worker.protocol.layout import digest, slug
 from stagewise_worker.stores.base import ROOT, Entry, OpenStore, Store, to_json
 
@@ -95,13 +96,29 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class Holder:
+class Holder(Document):
     run_id: str
     turn: int = 0
 
     @property
     def id(self) -> str:
         return f"{self.run_id}\n{self.turn}" if self.turn else self.run_id
+
+
+@dataclass
+class FileList(Stamped):
+    run: str
+    files: list[Entry]
+
+
+@dataclass(frozen=True)
+class _Claim(Document):
+    run: str | None
+    """Its holder's id. None for a file whose rights or links alone have changed since it was taken."""
+    url: str = ""
+    generation: str = ""
+    changed: int | None = None
+    md5: str | None = None
 
 
 class Claims:
@@ -124,43 +141,40 @@ class Claims:
     def is_in_store(self, url: str) -> bool:
         return url.startswith(f"{self._store.url.rstrip('/')}/{ROOT}/")
 
-    def take(
-        self, holder: Holder, find: Callable[[], Sequence[Entry]], stamp: Mapping[str, Any]
-    ) -> list[Entry]:
-        """The holder's files in natural order: those it took before, or else what it wins of `find()`.
+    def take(self, holder: Holder, search: Callable[[], Sequence[Entry]], stamp: RunStamp) -> list[Entry]:
+        """The holder's files in natural order: those it took before, or else what it wins of `search()`.
 
-        `find` is called again if other runs win them all. A run that got nothing may ask again later.
+        `search` is called again if other runs win them all. A run that got nothing may ask again later.
         """
-        if record := self._store.find_json(self.list_key(holder)):
-            return listed_files(record)
+        if listed := find(FileList, self._store, self.list_key(holder)):
+            return listed.files
         for number in count():
-            wanted = self._wanted(holder, number, find, stamp)
+            wanted = self._wanted(holder, number, search, stamp)
             won = _those(wanted, lambda file: self._claim(holder, file))
             if won or not wanted:
                 break
         won.sort(key=lambda file: natural_key(file.key))
         if won:
             # Claims never change hands while it runs, so a twin of this run that writes first has the same list.
-            self._store.create(self.list_key(holder), list_record(holder.id, won))
+            self._store.create(self.list_key(holder), FileList(holder.id, won).to_bytes())
         return won
 
     def held_by(self, holder: Holder) -> list[Entry]:
         """Its files, even if it died while claiming them. Claims nothing."""
-        if record := self._store.find_json(self.list_key(holder)):
-            return listed_files(record)
+        if listed := find(FileList, self._store, self.list_key(holder)):
+            return listed.files
         wants = self._store.entries(self._wants(holder))
-        wanted = [file for want in wants for file in listed_files(self._store.get_json(want.key))]
+        wanted = [file for want in wants for file in read(FileList, self._store, want.key).files]
         held = _those(wanted, lambda file: self._held_claim(holder, file) is not None)
         return sorted(held, key=lambda file: natural_key(file.key))
 
-    def beginning(self, holder: Holder) -> dict[str, Any] | None:
+    def beginning(self, holder: Holder) -> FileList | None:
         """Its first record, with its stamp, if it has ever set out to claim files."""
-        record: dict[str, Any] | None = self._store.find_json(f"{self._wants(holder)}0")
-        return record
+        return find(FileList, self._store, f"{self._wants(holder)}0")
 
     def open_holders(self) -> list[Holder]:
-        records = (self._store.find_json(entry.key) for entry in self._store.entries(f"{self._prefix}open/"))
-        return [Holder(**record) for record in records if record]
+        entries = self._store.entries(f"{self._prefix}open/")
+        return [holder for entry in entries if (holder := find(Holder, self._store, entry.key))]
 
     def settle(self, holder: Holder) -> None:
         """Its files are processed, and stay taken whatever becomes of its run."""
@@ -188,28 +202,30 @@ class Claims:
             or file.changed / 1e9 < claim.updated - _CLOCK_SECONDS
         ):
             return False
-        record = self._store.get_json(first)
-        if record.get("changed") in (None, file.changed):
+        record = read(_Claim, self._store, first)
+        if record.changed in (None, file.changed):
             return False
-        if self._with_checksum(file).md5 not in (None, record["md5"]):
+        if self._with_checksum(file).md5 not in (None, record.md5):
             return True
-        self._store.create(touched, to_json({"run": None}))  # Only its rights or links have changed.
+        self._store.create(touched, _Claim(None).to_bytes())
         return False
 
     def _wanted(
-        self, holder: Holder, number: int, find: Callable[[], Sequence[Entry]], stamp: Mapping[str, Any]
+        self, holder: Holder, number: int, search: Callable[[], Sequence[Entry]], stamp: RunStamp
     ) -> list[Entry]:
         key = f"{self._wants(holder)}{number}"
-        if record := self._store.find_json(key):
-            return listed_files(record)
+        if listed := find(FileList, self._store, key):
+            return listed.files
         with ThreadPoolExecutor(_THREADS) as pool:
-            found = list(pool.map(self._with_checksum, find()))
+            found = list(pool.map(self._with_checksum, search()))
         if found:
-            self._store.create(self._open_key(holder), to_json(asdict(holder)))
-            if self._store.create(key, list_record(holder.id, found, **stamp)):
+            self._store.create(self._open_key(holder), holder.to_bytes())
+            if self._store.create(
+                key, FileList(holder.id, found, clears=stamp.clears, started=stamp.started).to_bytes()
+            ):
                 return found
         # A twin of this run may have got in first, and may be why nothing was left to find.
-        return listed_files(self._store.find_json(key) or {"files": []})
+        return listed.files if (listed := find(FileList, self._store, key)) else []
 
     def _with_checksum(self, file: Entry) -> Entry:
         """On a disk, only its bytes tell a file that was overwritten with its time kept from one that was touched."""
@@ -226,21 +242,15 @@ class Claims:
         return replace(file, md5=checksum.value().partition(":")[2])
 
     def _claim(self, holder: Holder, file: Entry) -> bool:
-        claim = {
-            "run": holder.id,
-            "url": file.key,
-            "generation": file.generation,
-            "changed": file.changed,
-            "md5": file.md5,
-        }
+        claim = _Claim(holder.id, file.key, file.generation, file.changed, file.md5)
         for key in self._claim_keys(file):
             held, generation = None, None
             while not held:
-                if self._store.replace(key, to_json(claim), generation):
+                if self._store.replace(key, claim.to_bytes(), generation):
                     return True
                 held, generation = self._read(key)
-            if held.get("changed") in (None, file.changed) or held["md5"] == file.md5:
-                return bool(held["run"] == holder.id)
+            if held.changed in (None, file.changed) or held.md5 == file.md5:
+                return held.run == holder.id
         return False
 
     def _free(self, holder: Holder, file: Entry) -> bool:
@@ -250,14 +260,14 @@ class Claims:
     def _held_claim(self, holder: Holder, file: Entry) -> tuple[str, str | None] | None:
         for key in self._claim_keys(file):
             claim, generation = self._read(key)
-            if claim and claim["run"] == holder.id:
+            if claim and claim.run == holder.id:
                 return key, generation
         return None
 
-    def _read(self, key: str) -> tuple[dict[str, Any] | None, str | None]:
+    def _read(self, key: str) -> tuple[_Claim | None, str | None]:
         try:
             data, generation = self._store.read(key)
-            return json.loads(data or "null"), generation
+            return decode(_Claim, json.loads(data), f"{self._store.url}/{key}") if data else None, generation
         except NotFound:
             return None, None
         except ValueError as error:
@@ -286,11 +296,3 @@ def _those(files: list[Entry], test: Callable[[Entry], bool]) -> list[Entry]:
 
 def _version(file: Entry) -> str:
     return digest(to_json([file.key, file.generation]), 32)
-
-
-def list_record(run_id: str, files: Sequence[Entry], **stamp: Any) -> bytes:
-    return to_json({**stamp, "run": run_id, "files": [asdict(file) for file in files]})
-
-
-def listed_files(record: dict[str, Any]) -> list[Entry]:
-    return [Entry(**file) for file in record["files"]]

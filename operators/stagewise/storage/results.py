@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, TypedDict
 
 from typing_extensions import TypeVar
 
-from stagewise.storage.address import StoreAddress
+from stagewise.storage.address import AddressJson, StoreAddress
 from stagewise_worker.common.errors import StoreError
 from stagewise_worker.protocol.documents import Plan, Shape, load, removal_error
 from stagewise_worker.protocol.layout import PlanFolder, runs_folder, stage_path
@@ -58,8 +58,14 @@ def _subfolders(store: Store, prefix: str) -> list[str]:
     return [f"{prefix}{name}/" for name in store.folders(prefix)]
 
 
-def make_handle(address: StoreAddress, manifest: str) -> dict[str, Any]:
+class ResultsHandle(TypedDict):
     """All that XCom holds of a stage's results."""
+
+    store: AddressJson
+    manifest: str
+
+
+def make_handle(address: StoreAddress, manifest: str) -> ResultsHandle:
     return {"store": address.to_json(), "manifest": manifest}
 
 

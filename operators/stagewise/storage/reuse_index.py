@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from stagewise_worker.data.versions import version_now
-from stagewise_worker.protocol.codec import Document, encode, find_intact
+from stagewise_worker.protocol.codec import Document, find_intact
 from stagewise_worker.protocol.documents import INDEX, Job
 from stagewise_worker.protocol.layout import PlanFolder, digest, reuse_folder
 from stagewise_worker.protocol.outcomes import Outcome
 from stagewise_worker.protocol.records import Evidence
-from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import Store, to_json
 
 _READERS = 16
 
@@ -43,7 +43,7 @@ class Found:
 
 def group_folder(installation: str, job: Job, shared_key: str) -> str:
     identity = [job.fingerprint, job.reuse, job.environment, sorted(job.env.items()), shared_key]
-    return f"{reuse_folder(installation)}{digest(encode(identity), 32)}/"
+    return f"{reuse_folder(installation)}{digest(to_json(identity), 32)}/"
 
 
 def plan_id_of(pack_key: str) -> str:

@@ -6,15 +6,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from stagewise_worker.protocol.codec import Document
+
+
+@dataclass(kw_only=True)
+class Stamped(Document):
+    """A document that says which run wrote it."""
+
+    clears: int = -1
+    """How often any of the run's tasks had been cleared."""
+    started: float | None = None
+    """This changes only with `clears`."""
+
 
 @dataclass(frozen=True)
 class RunStamp:
     """A run, as one try of one of its tasks finds it."""
 
     clears: int = 0
-    """How often any of its tasks were cleared."""
     started: float | None = None
-    """This changes only with `clears`."""
     first_try: bool = True
 
     @classmethod
@@ -23,15 +33,10 @@ class RunStamp:
         started = run.start_date.timestamp() if run.start_date else None
         return cls(run.clear_number or 0, started, context["ti"].try_number <= 1)
 
-    @property
-    def stamp(self) -> dict[str, Any]:
-        return {"clears": self.clears, "started": self.started}
+    def is_same(self, document: Stamped) -> bool:
+        """Whether it is from this run, with no clear since."""
+        return (document.clears, document.started) == (self.clears, self.started)
 
-    def is_same(self, record: Mapping[str, Any]) -> bool:
-        """Whether a stamped record is from this run, with no clear since."""
-        return (record.get("clears"), record.get("started")) == (self.clears, self.started)
-
-    def is_predecessors(self, record: Mapping[str, Any]) -> bool:
-        """Whether a record of this very task is from an earlier run."""
-        clears = record.get("clears", -1)
-        return self.first_try or clears > self.clears or (clears == self.clears and not self.is_same(record))
+    def is_predecessors(self, document: Stamped) -> bool:
+        """Whether a document of this very task is from an earlier run."""
+        return self.first_try or (document.clears >= self.clears and not self.is_same(document))

@@ -6,13 +6,14 @@ import hmac
 import json
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import dataclass
 from functools import lru_cache
 
 from airflow.sdk import Variable
 
 from stagewise.airflow_compat import variable
 from stagewise_worker.common.errors import ConfigError, Damaged
+from stagewise_worker.protocol import codec
 from stagewise_worker.protocol.layout import PlanFolder, digest
 from stagewise_worker.stores.base import Store, to_json
 from stagewise_worker.values.secret import Vault
@@ -20,6 +21,12 @@ from stagewise_worker.values.secret import Vault
 KEY_ID_VARIABLE = "stagewise_key_id"
 KEY_VARIABLE = "stagewise_secret_{}"
 """A name that makes Airflow mask it. Each key has its own, so tasks that race to make the first lose nothing."""
+
+
+@dataclass(frozen=True)
+class _Encrypted(codec.Document):
+    key: str
+    token: str
 
 
 class Key:
@@ -46,13 +53,9 @@ class Key:
         from cryptography.fernet import Fernet
 
         key = folder.vault(digest(to_json(sorted(vault.texts)), 32))
-        token = Fernet(self._secret).encrypt(vault_bytes(vault)).decode()
-        store.create(key, to_json({"key": self.id, "token": token}))
+        token = Fernet(self._secret).encrypt(to_json(vault)).decode()
+        store.create(key, _Encrypted(self.id, token).to_bytes())
         return key
-
-
-def vault_bytes(vault: Vault) -> bytes:
-    return to_json(asdict(vault))
 
 
 @lru_cache(maxsize=16)
@@ -60,13 +63,13 @@ def read_vault(store: Store, key: str, read: Callable[[str], str | None] = varia
     """`read` gives a Variable, and differs for a process that is neither a task nor a trigger."""
     from cryptography.fernet import Fernet, InvalidToken
 
-    stored = store.get_json(key)
-    name = KEY_VARIABLE.format(stored["key"])
+    stored = codec.read(_Encrypted, store, key)
+    name = KEY_VARIABLE.format(stored.key)
     if not (secret := read(name)):
         raise ConfigError(
             f"The stage's secrets need the Variable {name}, which is gone. Clear its plan task."
         )
     try:
-        return Vault(**json.loads(Fernet(secret).decrypt(stored["token"])))
+        return Vault(**json.loads(Fernet(secret).decrypt(stored.token)))
     except (InvalidToken, ValueError):
         raise Damaged(f"{store.url}/{key}", f"the Variable {name} does not decrypt it") from None

@@ -24,7 +24,7 @@ from stagewise_worker.common.masking import Masker
 from stagewise_worker.common.text import count_text, preview, preview_arguments
 from stagewise_worker.data.references import Cached, File
 from stagewise_worker.data.transfer import download
-from stagewise_worker.data.versions import listing_from_json
+from stagewise_worker.data.versions import StoredListing
 from stagewise_worker.protocol.codec import read
 from stagewise_worker.protocol.documents import Job, explaining_removal
 from stagewise_worker.protocol.layout import PlanFolder
@@ -61,7 +61,7 @@ class _CallData:
         if isinstance(stand_in, Sealed):
             return self._vault.text_of(stand_in)
         if isinstance(stand_in, Cached):
-            listing = listing_from_json(self._store.get_json(self._folder.listing(stand_in.version or "")))
+            listing = read(StoredListing, self._store, self._folder.listing(stand_in.version or "")).listing()
         else:
             assert isinstance(stand_in, File)
             listing = stand_in.listing(self._store.open_other)

@@ -87,7 +87,7 @@ def test_an_overwrite_that_keeps_size_and_time_is_a_new_version(rig, corpus):
     (corpus / "sub/b").write_text("BETA")
     os.utime(corpus / "sub/b", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (
-        rig.run(read, shared=shared, reuse=True, run={"run_id": "next", "life": RunStamp(0, 1)}).collect()
+        rig.run(read, shared=shared, reuse=True, run={"run_id": "next", "stamp": RunStamp(0, 1)}).collect()
         == "BETABETA"
     )
     assert "no longer exists" in planned.start().wait().collect().error
@@ -115,10 +115,10 @@ class RunInAirflow:
 
     def plan(self, stage, after=(), **shared):
         (self.corpus / "sub/b").write_text((self.corpus / "sub/b").read_text() + "!")
-        life = RunStamp(self.clears, self.started + self.clears, first_try=stage not in self.tried)
+        stamp = RunStamp(self.clears, self.started + self.clears, first_try=stage not in self.tried)
         self.tried.add(stage)
         self.planned.discard(stage)
-        counts = {"life": life, "max_tries": self.max_tries[stage]}
+        counts = {"stamp": stamp, "max_tries": self.max_tries[stage]}
         run = {"stage": stage, "upstream": set(after), "is_planned": self.planned.__contains__, **counts}
         plan = self.rig.plan(reader(), shared={"data": Cached(self.corpus), **shared}, run=run).plan
         self.planned.add(stage)

@@ -16,6 +16,7 @@ from stagewise.storage import retention
 from stagewise.storage.address import StoreAddress
 from stagewise.storage.arrivals import Claims
 from stagewise.storage.results import open_manifest
+from stagewise.storage.run_stamp import RunStamp
 from stagewise_plugin.status.overview import Run, Stage, overview
 from stagewise_plugin.status.terminal import summary
 from stagewise_worker.protocol.layout import PlanFolder
@@ -135,7 +136,7 @@ def test_the_run_keeps_its_version_of_a_dataset(rig, home):
 
 def test_files_that_were_taken_stay_taken(rig):
     claims = Claims(rig.backend.store_address().open(), "released", "dag", "sensor")
-    (file,) = claims.take(claims.holder("run"), list, {})
+    (file,) = claims.take(claims.holder("run"), list, RunStamp())
     assert (file.key, file.size) == ("gs://released/inbox/first", 4)
     assert (claims.untaken([file]), claims.open_holders()) == ([], [])
 

@@ -10,6 +10,7 @@ from devtools import processes
 from devtools.waiting import wait_for
 from stagewise import Failure, Local
 from stagewise.storage.arrivals import Claims, Watch
+from stagewise.storage.run_stamp import RunStamp
 from stagewise_plugin.replay.call import replay_call
 from stagewise_plugin.status.terminal import summary
 from stagewise_worker.protocol.layout import PlanFolder
@@ -179,7 +180,7 @@ class TestAFinishedRun:
 
         def take(run_id):
             files = claims.take(
-                claims.holder(run_id), lambda: watch.look(claims, old.store.open_other).ready, {}
+                claims.holder(run_id), lambda: watch.look(claims, old.store.open_other).ready, RunStamp()
             )
             return [Path(file.key).name for file in files]
 

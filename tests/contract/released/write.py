@@ -19,6 +19,7 @@ from stagewise.execution.collect import gather
 from stagewise.planning.arguments.calls import Zipped
 from stagewise.storage.arrivals import Claims, Watch
 from stagewise.storage.results import make_handle, open_manifest
+from stagewise.storage.run_stamp import RunStamp
 from stagewise_worker.protocol.documents import Manifest
 from stagewise_worker.stores.base import ROOT
 from tests.e2e.airflow.steering import is_running
@@ -100,7 +101,7 @@ def main():
         try:
             handles, store = run_stages(rig), rig.stages[0].store
             claims, watch = Claims(store, "released", "dag", "sensor"), Watch("gs://released/inbox", settle=0)
-            claims.take("run", lambda: watch.look(claims, store.open_other).ready)
+            claims.take(claims.holder("run"), lambda: watch.look(claims, store.open_other).ready, RunStamp())
             keys = [entry.key for entry in store.entries("") if not entry.key.startswith(LEFT_OUT)]
             files = {f"store/{key}": store.get(key) for key in keys}
         finally:

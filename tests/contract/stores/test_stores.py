@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stagewise_worker.common.errors import NotFound, StoreError
+from stagewise_worker.protocol.codec import find
 
 
 def at_once(count, function):
@@ -37,7 +38,7 @@ def test_what_is_written_is_read_and_described(store):
 def test_what_is_not_an_object_is_not_found(store, key):
     store.put("folder/file", b"x")
     assert store.stat(key) is None
-    assert store.find_json(key) is None
+    assert find(dict, store, key) is None
     for length in (None, 0, 1):
         with pytest.raises(NotFound):
             store.open(key, length=length)

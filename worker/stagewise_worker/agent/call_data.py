@@ -25,7 +25,8 @@ from stagewise_worker.data.keeping import claim_destination, destination, keep_i
 from stagewise_worker.data.listing import Listing, locate
 from stagewise_worker.data.references import Cached, File
 from stagewise_worker.data.transfer import TICK, Progress, download
-from stagewise_worker.data.versions import listing_from_json, version_id, version_now
+from stagewise_worker.data.versions import StoredListing, version_id, version_now
+from stagewise_worker.protocol.codec import find
 from stagewise_worker.protocol.documents import INDEX, Job
 from stagewise_worker.protocol.layout import AttemptRef
 from stagewise_worker.values.blobs import checksum_of
@@ -175,13 +176,15 @@ class CallData:
         return lease
 
     def _listing(self, cached: Cached) -> Listing:
-        stored = cached.version and self._host.store.find_json(self._attempt.folder.listing(cached.version))
+        stored = cached.version and find(
+            StoredListing, self._host.store, self._attempt.folder.listing(cached.version)
+        )
         if not stored:
             raise ConfigError(
                 f"{cached!r} came from another stage's result, so this stage's plan could not pin it. "
                 "Give it in the DAG, or have that stage return the URL and pass Cached(its output)."
             )
-        return listing_from_json(stored)
+        return stored.listing()
 
     def _progress(self, url: str) -> Progress:
         due = time.monotonic() + 1

@@ -25,6 +25,7 @@ from stagewise_worker.data.cache.leases import Cache
 from stagewise_worker.protocol.documents import Job, Plan, load
 from stagewise_worker.protocol.layout import PlanFolder, digest
 from stagewise_worker.protocol.settings import Settings
+from stagewise_worker.runner.main import Setup
 from stagewise_worker.stores import open_store
 from stagewise_worker.values.pickling import STORE_VARIABLE
 from stagewise_worker.values.secret import (
@@ -149,14 +150,10 @@ class Host:
         for secret in secrets:
             mask.add(secret)
             self.mask.add(secret)
-        setup = {
-            "code": self._unpacked(job.code),
-            "machine": self.settings.machine,
-            "notice": self.folder / "notice",
-            "mask": mask,
-            "log_levels": job.log_levels,
-            "rehearsal": self.settings.platform == "local",
-        }
+        notice, rehearsal = self.folder / "notice", self.settings.platform == "local"
+        setup = Setup(
+            self._unpacked(job.code), self.settings.machine, notice, mask, job.log_levels, rehearsal
+        )
         return RunnerProcess(self.folder, env, setup, secrets)
 
     def _unpacked(self, key: str) -> Path:

@@ -19,6 +19,7 @@ from typing import Any
 
 from stagewise_worker.common import procfs
 from stagewise_worker.common.disk import remove
+from stagewise_worker.runner.main import Setup
 
 _BUNDLE = str(Path(__file__).parents[2])
 _MAIN = (
@@ -37,7 +38,7 @@ class RunnerDied(Exception):
 
 
 class RunnerProcess:
-    def __init__(self, parent: Path, env: dict[str, str], setup: dict[str, Any], secrets: set[str]) -> None:
+    def __init__(self, parent: Path, env: dict[str, str], setup: Setup, secrets: set[str]) -> None:
         self.secrets = secrets
         """Those that it has been told, which may be in nothing that it stores."""
         self.folder = Path(tempfile.mkdtemp(prefix="runner-", dir=parent))
@@ -64,7 +65,8 @@ class RunnerProcess:
         self._poll.register(self._connection, select.POLLIN)
         self._poll.register(self._output, select.POLLIN)
         self.closed = False
-        self.send({**setup, "folder": self.folder})
+        setup.folder = self.folder
+        self.send(setup)
 
     @property
     def pid(self) -> int:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import json
 import os
 import posixpath
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypedDict
 
 from stagewise_worker.common.errors import ConfigError, NotFound, StoreError
 from stagewise_worker.data.listing import locate
 from stagewise_worker.data.references import File
+from stagewise_worker.protocol.codec import Document, decode
 from stagewise_worker.protocol.layout import PlanFolder
 from stagewise_worker.stores import is_folder
-from stagewise_worker.stores.base import Entry, OpenStore, Store, to_json
+from stagewise_worker.stores.base import Entry, OpenStore, Store
 
 
-class _Claim(TypedDict):
+@dataclass(frozen=True)
+class _Claim(Document):
     plan: str
     call: int
     checksum: str
@@ -53,23 +54,23 @@ def publish(path: Path, to: str, open_store: OpenStore) -> File:
 
 def claim_destination(store: Store, plan: PlanFolder, call: int, url: str, checksum: str) -> None:
     """Refuse if another call of this run has written something else there."""
-    key, claim = plan.publication(url), _Claim(plan=plan.path, call=call, checksum=checksum)
+    key, claim = plan.publication(url), _Claim(plan.path, call, checksum)
     generation = None
-    while store.replace(key, to_json(claim), generation) is None:
+    while store.replace(key, claim.to_bytes(), generation) is None:
         try:
             data, generation = store.read(key)
-            held: _Claim = json.loads(data)
+            held = decode(_Claim, json.loads(data), f"{store.url}/{key}")
         except NotFound:
             generation = None
             continue
         except ValueError:
             continue
-        holder = PlanFolder(held["plan"])
-        is_other = (holder, held["call"]) != (plan, call) and _is_latest(store, holder)
-        if is_other and held["checksum"] != checksum:
+        holder = PlanFolder(held.plan)
+        is_other = (holder, held.call) != (plan, call) and _is_latest(store, holder)
+        if is_other and held.checksum != checksum:
             stage = "this stage" if holder == plan else f"the stage in {holder.stage.rpartition('/')[2]}"
             raise ConfigError(
-                f"Call {held['call']} of {stage} has already kept a different file at {url}. Give each call a "
+                f"Call {held.call} of {stage} has already kept a different file at {url}. Give each call a "
                 "name of its own there, such as one with current().index in it."
             )
         if is_other or held == claim:

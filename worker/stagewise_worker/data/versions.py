@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import fields
-from typing import Any, TypedDict
+from dataclasses import dataclass, fields
+from typing import Any
 
-from stagewise_worker.common.errors import ConfigError, StagewiseError, StoreError, StoreUnavailable
+from stagewise_worker.common.errors import ConfigError, StagewiseError, StoreUnavailable
 from stagewise_worker.data.listing import Listing, list_url, parents
+from stagewise_worker.protocol.codec import Document
 from stagewise_worker.stores.base import Entry, OpenStore, to_json
 
 MAX_FILES = 1_000_000
-_FORMAT = 1
 _LONGEST_NAME = 255
 _COLUMNS = [field.name for field in fields(Entry)]
 
 
-class ListingJson(TypedDict):
-    format: int
+@dataclass
+class StoredListing(Document):
     url: str
     is_file: bool
     columns: list[str]
     files: list[list[Any]]
     """Rows, since a million objects would repeat each name."""
+
+    @classmethod
+    def of(cls, listing: Listing) -> StoredListing:
+        rows = [[getattr(file, column) for column in _COLUMNS] for file in listing.files]
+        return cls(listing.url, listing.is_file, _COLUMNS, rows)
+
+    def listing(self) -> Listing:
+        files = (Entry(**dict(zip(self.columns, row))) for row in self.files)
+        return Listing(self.url, self.is_file, tuple(files))
 
 
 def pin(url: str, open_store: OpenStore) -> Listing:
@@ -58,18 +67,6 @@ def version_now(url: str, open_store: OpenStore) -> str | None:
     except StagewiseError:
         return None
     return version_id(listing) if listing.files else None
-
-
-def listing_to_json(listing: Listing) -> ListingJson:
-    rows = [[getattr(file, column) for column in _COLUMNS] for file in listing.files]
-    return ListingJson(format=_FORMAT, url=listing.url, is_file=listing.is_file, columns=_COLUMNS, files=rows)
-
-
-def listing_from_json(data: ListingJson) -> Listing:
-    if data.get("format") != _FORMAT:
-        raise StoreError("This dataset was pinned by another version of stagewise. Start a new run.")
-    files = (Entry(**dict(zip(data["columns"], row))) for row in data["files"])
-    return Listing(data["url"], data["is_file"], tuple(files))
 
 
 def check_names(listing: Listing) -> None:

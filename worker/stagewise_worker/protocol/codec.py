@@ -7,7 +7,6 @@ Python 3.9 must be able to evaluate the annotations of the worker's own, so they
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
@@ -15,7 +14,7 @@ from functools import cache
 from typing import Any, ClassVar, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from stagewise_worker.common.errors import Damaged, NotFound, StoreError
-from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import Store, to_json
 
 T = TypeVar("T")
 _Decoder = Callable[[Any], Any]
@@ -34,11 +33,7 @@ class Document:
     """Raise it when an older reader, which ignores the fields that it does not know, would go wrong."""
 
     def to_bytes(self) -> bytes:
-        return encode({"format": self.FORMAT, **{name.rstrip("_"): v for name, v in vars(self).items()}})
-
-
-def encode(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), default=vars).encode()
+        return to_json({"format": self.FORMAT, **{name.rstrip("_"): v for name, v in vars(self).items()}})
 
 
 def decode(kind: type[T], data: Any, where: str) -> T:

@@ -16,6 +16,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -34,6 +35,21 @@ from stagewise_worker.values import pickling
 from stagewise_worker.values.secret import Sealed, Secret
 
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
+
+
+@dataclass
+class Setup:
+    """A runner's first message."""
+
+    code: Path
+    machine: str
+    notice: Path
+    """It exists once the machine has had notice."""
+    mask: Masker
+    log_levels: dict[str, int]
+    rehearsal: bool
+    """Whether `preempt` may kill the machine."""
+    folder: Path = field(init=False)
 
 
 class Channel:
@@ -66,13 +82,13 @@ class Channel:
 
 
 class RunningCall(context.Call):
-    def __init__(self, channel: Channel, setup: dict[str, Any], index: int, attempt: int) -> None:
-        super().__init__(index, attempt, setup["machine"])
+    def __init__(self, channel: Channel, setup: Setup, index: int, attempt: int) -> None:
+        super().__init__(index, attempt, setup.machine)
         self._channel = channel
         self._setup = setup
-        self._folder: Path = setup["folder"]
+        self._folder = setup.folder
         self._reported = 0.0
-        self._mask: Masker = setup["mask"]
+        self._mask = setup.mask
         self._noted: set[Path | None] = set()
 
     @property
@@ -89,7 +105,7 @@ class RunningCall(context.Call):
 
     @property
     def preempting(self) -> bool:
-        return os.path.exists(self._setup["notice"])
+        return os.path.exists(self._setup.notice)
 
     def checkpoint(self, state: Any) -> None:
         self._channel.ask("checkpoint", _pickled(state, "checkpoint", self._folder))
@@ -108,7 +124,7 @@ class RunningCall(context.Call):
         return kept
 
     def preempt(self) -> None:
-        if not self._setup["rehearsal"]:
+        if not self._setup.rehearsal:
             super().preempt()
         _flush_output()
         self._channel.ask("preempt")
@@ -244,9 +260,9 @@ def _reply(call: RunningCall, stage: code.Code, around: Surroundings, *work: Any
         return "fatal" if isinstance(error, CannotCall if function else ConfigError) else "error", described
 
 
-def _serve(channel: Channel, setup: dict[str, Any]) -> None:
-    before, stage = _usage()[0], code.Code(setup["code"])
-    around = Surroundings(setup["folder"], stage.is_authors, setup["log_levels"])
+def _serve(channel: Channel, setup: Setup) -> None:
+    before, stage = _usage()[0], code.Code(setup.code)
+    around = Surroundings(setup.folder, stage.is_authors, setup.log_levels)
     while (message := channel.receive()) is not None:
         if message == "may wait":
             channel.tell(not around.holds_unwritten())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stagewise_worker.common.errors import Damaged, NotFound
+from stagewise_worker.common.errors import Damaged
 
 ROOT = "v1"
 """The folder that holds all of a store. It never changes, since each document has its own version."""
@@ -105,13 +105,6 @@ class Store(ABC):
     def get(self, key: str) -> bytes:
         return self.read(key)[0]
 
-    def find_json(self, key: str) -> Any:
-        """The object as JSON, or None if there is none."""
-        try:
-            return self.get_json(key)
-        except NotFound:
-            return None
-
     def get_json(self, key: str) -> Any:
         data = self.get(key)
         try:
@@ -119,13 +112,7 @@ class Store(ABC):
         except ValueError as error:
             raise Damaged(f"{self.url}/{key}", error) from None
 
-    def find_intact_json(self, key: str) -> Any:
-        """As `find_json`, for an object that can be done without: a damaged one counts as none."""
-        try:
-            return self.find_json(key)
-        except Damaged:
-            return None
-
 
 def to_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    """A dataclass becomes an object, and a NamedTuple an array."""
+    return json.dumps(value, separators=(",", ":"), default=vars).encode()

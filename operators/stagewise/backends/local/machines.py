@@ -28,7 +28,6 @@ from stagewise.backends.launch import worker_command
 from stagewise.backends.local.config import Local
 from stagewise.backends.local.tokens import TokenFiles, write_privately
 from stagewise.engine.driver import Launch, Sighting, Site
-from stagewise.storage.vault import vault_bytes
 from stagewise_worker.agent.host import visible_devices
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.procfs import kill_marked
@@ -36,7 +35,7 @@ from stagewise_worker.data.cache.leases import Cache
 from stagewise_worker.google.tokens import TOKEN_FILE_VARIABLE
 from stagewise_worker.protocol.fleet import FleetLedger, Machine, Room
 from stagewise_worker.protocol.settings import Settings
-from stagewise_worker.stores.base import Store
+from stagewise_worker.stores.base import Store, to_json
 from stagewise_worker.values.secret import VAULTS_VARIABLE, Vault
 
 _CREATING_SECONDS = 60
@@ -104,7 +103,7 @@ class LocalMachines(Provider):
         """Once, since the worker deletes the file as it reads it."""
         if attempt not in self._handed.setdefault(machine, set()):
             with suppress(FileNotFoundError):  # The machine has gone.
-                write_privately(self._home / machine / attempt, vault_bytes(vault))
+                write_privately(self._home / machine / attempt, to_json(vault))
             self._handed[machine].add(attempt)
 
     def _held(self, name: str) -> frozenset[str]:

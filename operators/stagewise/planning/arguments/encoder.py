@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from stagewise.planning import generators
 from stagewise.planning.arguments.dataset_versions import DatasetVersions
@@ -15,6 +15,7 @@ from stagewise.planning.arguments.reuse_keys import Keys, meaning_of
 from stagewise.planning.code.pickler import Needs
 from stagewise.planning.fingerprint import Unstable, fingerprint
 from stagewise.planning.reachable import reachable
+from stagewise.planning.recipe import Recipe
 from stagewise_worker.common.errors import ConfigError, StagewiseError
 from stagewise_worker.data.listing import locate
 from stagewise_worker.data.references import Cached, File
@@ -24,9 +25,6 @@ from stagewise_worker.stores.base import Store
 from stagewise_worker.values import pickling
 from stagewise_worker.values.blobs import BlobReader, BlobWriter, checksum_in, checksum_of
 from stagewise_worker.values.results import Failure, Results, StoredFailure, StoredOutcomes, parts_of
-
-if TYPE_CHECKING:
-    from stagewise.planning.recipe import Recipe
 
 _Reference = TypeVar("_Reference", Cached, File)
 _NUMBERS = (int, float, bool, type(None))

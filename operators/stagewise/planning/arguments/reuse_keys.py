@@ -9,7 +9,6 @@ from typing import Any
 
 from stagewise.planning.fingerprint import Unstable, fingerprint
 from stagewise.storage.reuse_index import Found, group_folder, look_up
-from stagewise_worker.protocol.codec import encode
 from stagewise_worker.protocol.documents import OFFERED, Job
 from stagewise_worker.protocol.layout import digest
 from stagewise_worker.protocol.outcomes import CallError, Passed, Ref
@@ -93,7 +92,7 @@ def meaning_of(obj: Any) -> Any:
         arguments = {name: checksum_in(ref) for name, ref in refs.items()}
         entries.append(
             digest(
-                encode([entry if isinstance(entry, (Passed, CallError)) else checksum_in(entry), arguments]),
+                to_json([entry if isinstance(entry, (Passed, CallError)) else checksum_in(entry), arguments]),
                 32,
             )
         )

@@ -11,6 +11,7 @@ from devtools.waiting import wait_for
 from stagewise import Local
 from stagewise.sensors import NewFilesSensor, NewFilesTrigger
 from stagewise.storage.arrivals import Claims, Holder, Watch
+from stagewise.storage.run_stamp import RunStamp
 from stagewise_worker.common.errors import ConfigError, StagewiseError, StoreError, StoreUnavailable
 from stagewise_worker.stores.base import Entry
 from stagewise_worker.stores.directory import DirectoryStore
@@ -37,7 +38,9 @@ def arrive(inbox, name, age=100, data=b"x"):
 
 
 def take(claims, run_id, watch, now=NOW):
-    files = claims.take(claims.holder(run_id), lambda: watch.look(claims, DirectoryStore, now).ready, {})
+    files = claims.take(
+        claims.holder(run_id), lambda: watch.look(claims, DirectoryStore, now).ready, RunStamp()
+    )
     return [os.path.basename(file.key) for file in files]
 
 
@@ -145,7 +148,7 @@ def test_a_sensor_times_out_only_once_its_trigger_has_stopped_claiming(
 
     sensor = NewFilesSensor(task_id="sensor", url=inbox, wait=True, soft_fail=soft_fail)
     with pytest.raises(ending):
-        sensor.resume_execution("resume", {"event": asyncio.run(event_of("early"))}, {})
+        sensor.resume_execution("resume", {"event": asyncio.run(event_of("early"))}, RunStamp())
     arrive(inbox, "a")
     asyncio.run(event_of("late"))
     assert [len(claims.held_by(Holder(run))) for run in ("early", "late")] == [0, 1]
@@ -163,7 +166,7 @@ def test_soft_fail_hides_neither_a_missing_bucket_nor_a_refusal(monkeypatch, tmp
     def fails(url, message):
         sensor = NewFilesSensor(task_id="sensor", url=url, wait=True, soft_fail=True)
         with pytest.raises(StagewiseError, match=message):
-            sensor.resume_execution("resume", {"event": asyncio.run(event_of(url))}, {})
+            sensor.resume_execution("resume", {"event": asyncio.run(event_of(url))}, RunStamp())
 
     with Cloud() as cloud:
         set_env(monkeypatch, cloud.airflow_env())
@@ -221,7 +224,7 @@ def test_bad_options_are_refused(options):
 
 
 def test_a_claims_key_never_changes_or_old_files_would_become_new(claims, tmp_path):
-    claims.take(Holder("run"), lambda: [Entry("gs://bucket/a", "1", 1, 0)], {})
+    claims.take(Holder("run"), lambda: [Entry("gs://bucket/a", "1", 1, 0)], RunStamp())
     keys = [entry.key for entry in DirectoryStore(tmp_path / "store").entries("") if "/files/" in entry.key]
     assert keys == [
         "v1/taken/here-fcec915097/dag-512d0f2908/sensor-ca73f61034/files/2501526a64b5bc79a89d74d3fc6d832a"
@@ -237,7 +240,7 @@ def test_on_a_bucket_a_poll_costs_pages_not_files(monkeypatch):
             cloud.storage.put("bucket", name, b"")
         watch = Watch("gs://bucket/in", settle=0)
         cloud.drop_reply("POST", "/upload", times=3)
-        taken = claims.take(Holder("run"), lambda: watch.look(claims, GcsStore).ready, {})
+        taken = claims.take(Holder("run"), lambda: watch.look(claims, GcsStore).ready, RunStamp())
         assert [file.key for file in taken] == [f"gs://bucket/in/{number}" for number in range(60)]
 
         before = cloud.count()

@@ -7,7 +7,8 @@ import pytest
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.data.checksums import Crc32c
 from stagewise_worker.data.listing import Listing, describe_no_match, list_url, locate, matching
-from stagewise_worker.data.versions import check_names, listing_from_json, listing_to_json, pin, version_id
+from stagewise_worker.data.versions import StoredListing, check_names, pin, version_id
+from stagewise_worker.protocol.codec import decode
 from stagewise_worker.stores.base import Entry
 from stagewise_worker.stores.directory import DirectoryStore
 
@@ -77,7 +78,7 @@ def test_other_urls_are_refused(url):
 
 def test_a_version_survives_json_and_changes_only_with_the_data(data):
     first = pin(data, DirectoryStore)
-    assert listing_from_json(json.loads(json.dumps(listing_to_json(first)))) == first
+    assert decode(StoredListing, json.loads(StoredListing.of(first).to_bytes()), "").listing() == first
     assert version_id(pin(f"{data}/", DirectoryStore)) == version_id(first)
     DirectoryStore(data).put("Input-2", b"y")
     assert version_id(pin(data, DirectoryStore)) != version_id(first)

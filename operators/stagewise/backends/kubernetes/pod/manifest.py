@@ -17,11 +17,11 @@ from stagewise.backends.kubernetes.pod import node_selection
 from stagewise.backends.kubernetes.template import PREFIX
 from stagewise.backends.launch import worker_command
 from stagewise.engine.driver import Launch
-from stagewise.storage.vault import vault_bytes
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.documents import Plan
 from stagewise_worker.protocol.layout import AttemptRef, slug
 from stagewise_worker.protocol.settings import Settings
+from stagewise_worker.stores.base import to_json
 from stagewise_worker.values.secret import VAULTS_VARIABLE, Secret, Vault, variable_for
 
 NAME_PREFIX = "sw-"
@@ -102,7 +102,7 @@ def build_secret(pod: Json, attempt: str, vault: Vault) -> Json:
         "kind": "Secret",
         "metadata": {"name": volume["secret"]["secretName"], "ownerReferences": [owner]},
         "immutable": True,
-        "data": {attempt: base64.b64encode(vault_bytes(vault)).decode()},
+        "data": {attempt: base64.b64encode(to_json(vault)).decode()},
     }
 
 
