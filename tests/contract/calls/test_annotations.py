@@ -1,6 +1,6 @@
 import pytest
 
-from stagewise.execution.collect import Collection
+from stagewise.execution.collect import gather
 from stagewise.storage.results import open_manifest
 
 MODULE = """
@@ -16,4 +16,4 @@ def test_a_machine_accepts_generic_annotations(rig, by_value, write):
     write("annotated.py", MODULE)
     exec(MODULE, names := {"__name__": "__main__"})
     stage = rig.plan(names["double"] if by_value else "annotated:double", {"x": [2]}).start().wait()
-    assert list(open_manifest(stage.address, Collection(stage.store, stage.folder).publish())) == [4]
+    assert list(open_manifest(stage.address, gather(stage.store, stage.folder).publish())) == [4]
