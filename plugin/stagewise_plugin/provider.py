@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView
-from typing import Any
 
 
-class _FormFields(dict[str, Any]):
+class _FormFields(dict[str, object]):
     """Airflow asks for a provider's info while it is itself being imported, too early to import a back end.
 
     It reads the form's fields later, by `items`, and only where it needs them.
@@ -15,13 +14,13 @@ class _FormFields(dict[str, Any]):
     def __bool__(self) -> bool:
         return True
 
-    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
+    def items(self) -> ItemsView[str, object]:  # type: ignore[override]
         from stagewise_plugin.form import form_fields
 
         return form_fields().items()
 
 
-def _option(description: str, kind: str, default: str) -> dict[str, Any]:
+def _option(description: str, kind: str, default: str) -> dict[str, object]:
     return {
         "description": description,
         "version_added": "0.1.0",
@@ -41,7 +40,7 @@ _OPTIONS = {
 }
 
 
-def get_provider_info() -> dict[str, Any]:
+def get_provider_info() -> dict[str, object]:
     return {
         "package-name": "airflow-provider-stagewise",
         "name": "Stagewise",

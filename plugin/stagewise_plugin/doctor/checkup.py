@@ -11,7 +11,6 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import attrs
 
@@ -49,10 +48,10 @@ class Checkup:
     _script: str
     _store: Store
     _verdict: End
-    _answer: dict[str, Any]
+    _answer: probe.Answer
 
     def __init__(
-        self, installation: str, given: dict[str, Any], timeout: float, say: Callable[[str], None]
+        self, installation: str, given: dict[str, object], timeout: float, say: Callable[[str], None]
     ) -> None:
         self._run = Run(installation, "stagewise-doctor", uuid.uuid4().hex[:12], "probe", {})
         self._given, self._timeout, self._say = given, timeout, say

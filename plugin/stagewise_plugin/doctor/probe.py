@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import sys
+from typing import TypedDict
 
 GREETING = "The doctor's call is running."
 
 
-def probe(script: str) -> dict[str, object]:
+class Answer(TypedDict, total=False):
+    machine: str
+    python: str
+    finding: object
+
+
+def probe(script: str) -> Answer:
     from stagewise import current
 
     print(GREETING)

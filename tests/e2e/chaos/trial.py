@@ -124,7 +124,7 @@ class Trial:
 
     def _leftovers(self, store):
         slots = store.get_json(capacity_key("chaos"))["slots"]
-        fleets = [ledger for _, ledger in ledgers(store, INSTALLATION, self._site.backend.kind)]
+        fleets = list(ledgers(store, INSTALLATION, self._site.backend.kind))
         placed = [id for fleet in fleets for id, place in fleet.placements.items() if place.machine]
         held = [*(f"the slot {id}" for id in slots), *(f"the placement {id}" for id in placed)]
         return [*self._site.leftovers(), *held]

@@ -1,7 +1,7 @@
 """A fleet's ledger, which watchers write and machines only read."""
 
 from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Optional, TypedDict
 
 from stagewise_worker.protocol.codec import Document
 from stagewise_worker.protocol.records import Cause
@@ -9,9 +9,21 @@ from stagewise_worker.protocol.records import Cause
 Room = dict[str, float]
 """`cpus` and `gpus`, and `memory` where a machine's is known."""
 
-Machine = dict[str, Any]
-"""Its `name`, `labels`, `room`, `created`, `up` once it has been heard, `dismissed`, and `plan`, the folder of the
-stage that it last served."""
+
+class Machine(TypedDict, total=False):
+    """A back end adds facts of its own."""
+
+    name: str
+    labels: dict[str, str]
+    room: Room
+    created: float
+    up: bool
+    """It has been heard from."""
+    dismissed: bool
+    plan: str
+    """The folder of the stage that it last served."""
+    note: str
+    """For the log, while it starts."""
 
 
 @dataclass(frozen=True)

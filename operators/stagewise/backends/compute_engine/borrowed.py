@@ -18,16 +18,17 @@ from stagewise.backends.compute_engine.client import STOPPED, STOPPING, Client, 
 from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.provider import VmProvider
 from stagewise.backends.compute_engine.setbacks import Setback
+from stagewise.backends.compute_engine.vm.facts import VmFacts, as_vms
 from stagewise.backends.compute_engine.vm.request import SCRIPT, metadata_of
 from stagewise.backends.compute_engine.vm.script import Boot, boot_failure
 from stagewise.backends.compute_engine.vm.shapes import Shape, room_text
-from stagewise.backends.fleet.driver import Condition, busy_machines, new_machine
+from stagewise.backends.fleet.driver import ALIVE, ENDING, Condition, State, busy_machines, new_machine
 from stagewise.backends.fleet.placement import Traits, fits, needs_of, place
 from stagewise.engine.driver import Launch, Site
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.google.faults import ApiError
 from stagewise_worker.protocol.documents import Job
-from stagewise_worker.protocol.fleet import FleetLedger, Machine, Room
+from stagewise_worker.protocol.fleet import FleetLedger, Room
 
 CLAIM, SAVED = "stagewise-claim", "stagewise-saved-script"
 CLAIM_SECONDS = 600
@@ -93,7 +94,7 @@ def claim_of(vm: Json) -> tuple[str, float]:
     return id, float(when or 0)
 
 
-def is_our_boot(client: Client, vm: Json, id: str, machine: Machine) -> bool:
+def is_our_boot(client: Client, vm: Json, id: str, machine: VmFacts) -> bool:
     started = vm.get("lastStartTimestamp")
     if "started" in machine:
         return _nobody_has_restarted(client, vm, machine["started"])
@@ -143,7 +144,7 @@ def restore(client: Client, vm: Json) -> None:
     _set_metadata(client, vm, owners_metadata(vm))
 
 
-def hand_back(client: Client, vm: Json, id: str, machine: Machine) -> None:
+def hand_back(client: Client, vm: Json, id: str, machine: VmFacts) -> None:
     """Stop the VM if this boot is ours, and put its metadata back."""
     if vm["status"] not in (*STOPPED, *STOPPING) and is_our_boot(client, vm, id, machine):
         scratch = any(disk.get("type") == "SCRATCH" for disk in vm.get("disks", ()))
@@ -170,11 +171,11 @@ class BorrowedVms(VmProvider):
         self._starts: dict[str, Json] = {}
         self._failed: dict[str, str] = {}
 
-    def suits(self, machine: Machine, launch: Launch) -> bool:
+    def suits(self, machine: VmFacts, launch: Launch) -> bool:
         job = launch.job
         return machine["image"] == self.backend.image_for(job) and job.gpu_type in (None, machine["gpu_type"])
 
-    def could_run(self, machine: Machine, launch: Launch) -> bool:
+    def could_run(self, machine: VmFacts, launch: Launch) -> bool:
         """Any that is large enough will do, once it has been restarted with the right image."""
         job, traits = launch.job, Traits(machine["name"], machine["labels"])
         return (
@@ -187,7 +188,7 @@ class BorrowedVms(VmProvider):
         if not self._instances:
             return []
         launch, busy = demand[0], busy_machines(ledger)
-        held = {machine["name"]: (id, machine) for id, machine in ledger.machines.items()}
+        held = {machine["name"]: (id, machine) for id, machine in as_vms(ledger.machines).items()}
         spare, barred = {}, []
         for instance in serving(self._instances, launch.job, needs_of(launch)):
             if instance.name in held:
@@ -201,18 +202,18 @@ class BorrowedVms(VmProvider):
         rooms = {name: instance.shape.room for name, instance in spare.items()}
         traits = {name: instance.traits for name, instance in spare.items()}
         for name in dict.fromkeys(place(demand, rooms, traits).values()):
-            ledger.machines[f"{name}-{uuid.uuid4().hex[:12]}"] = new_machine(
-                name,
-                rooms[name],
-                labels=spare[name].labels,
-                zone=spare[name].zone,
-                gpu_type=spare[name].shape.gpu_type,
-                image=self.backend.image_for(launch.job),
-                plan=launch.attempt.folder.path,
-            )
+            facts: VmFacts = {
+                "labels": spare[name].labels,
+                "zone": spare[name].zone,
+                "gpu_type": spare[name].shape.gpu_type,
+                "image": self.backend.image_for(launch.job),
+                "plan": launch.attempt.folder.path,
+            }
+            id = f"{name}-{uuid.uuid4().hex[:12]}"
+            as_vms(ledger.machines)[id] = {**facts, **new_machine(name, rooms[name])}
         return barred
 
-    def survey(self, machines: dict[str, Machine]) -> dict[str, Condition]:
+    def survey(self, machines: dict[str, VmFacts]) -> dict[str, Condition]:
         self._instances = self._instances or find_instances(self.client, self.backend)
         self._starts = {id: operation for id, operation in self._starts.items() if id in machines}
         self._failed = {id: why for id, why in self._failed.items() if id in machines}
@@ -225,17 +226,17 @@ class BorrowedVms(VmProvider):
                     raise
         return conditions
 
-    def _tend(self, id: str, machine: Machine) -> Condition:
+    def _tend(self, id: str, machine: VmFacts) -> Condition:
         vm = self.client.find(machine["zone"], machine["name"])
         if vm is None:
             self._instances = find_instances(self.client, self.backend)
-            return Condition("gone", "it was deleted")
+            return Condition(State.GONE, "it was deleted")
         ours, stopped = is_our_boot(self.client, vm, id, machine), vm["status"] in STOPPED
         if vm["status"] in STOPPING:
-            return Condition("ending" if ours else "alive")
+            return ENDING if ours else ALIVE
         if ours and stopped and "started" in machine and _google_will_restart(self.client, vm):
             # Struck off now, it would come back with its owner's script, and nothing would stop it.
-            return Condition("ending")
+            return ENDING
         if ours and vm["status"] == "RUNNING":
             self._watch_boot(vm, id, machine)
         elif not (machine["dismissed"] or machine["up"] or "started" in machine or id in self._failed):
@@ -243,20 +244,17 @@ class BorrowedVms(VmProvider):
         elif stopped or not ours:
             self._note_stop(id, machine)
         if not (machine["dismissed"] or id in self._failed):
-            return Condition("alive")
+            return ALIVE
         if stopped and (start := self._starts.get(id)) and start["status"] != "DONE":
             # Handed back now, it would boot with its owner's script, and nothing would stop it.
             self._starts[id] = self.client.operation(machine["zone"], start["name"])
-            return Condition("ending")
+            return ENDING
         vm = self.client.find(machine["zone"], machine["name"]) or vm
         hand_back(self.client, vm, id, machine)
-        return (
-            Condition("gone", self._failed.get(id, "it was released"))
-            if stopped or not ours
-            else Condition("ending")
-        )
+        is_gone = stopped or not ours
+        return Condition(State.GONE, self._failed.get(id, "it was released")) if is_gone else ENDING
 
-    def _note_stop(self, id: str, machine: Machine) -> None:
+    def _note_stop(self, id: str, machine: VmFacts) -> None:
         if not (machine["up"] or machine.get("released") or id in self._failed):
             cause = (
                 f"The VM {machine['name']} stopped before its worker was heard. See its serial console's log."
@@ -264,10 +262,10 @@ class BorrowedVms(VmProvider):
             self._give_up(id, machine, Setback(cause, suspect=True))
         self._failed.setdefault(id, "it was stopped")
 
-    def _watch_boot(self, vm: Json, id: str, machine: Machine) -> None:
+    def _watch_boot(self, vm: Json, id: str, machine: VmFacts) -> None:
         if "started" not in machine:
-            started = vm["lastStartTimestamp"]
-            self.ledger.insist(lambda ledger: ledger.machines.get(id, {}).update(started=started))
+            boot: VmFacts = {"started": vm["lastStartTimestamp"]}
+            self.ledger.insist(lambda ledger: as_vms(ledger.machines).get(id, {}).update(boot))
         if machine["up"]:
             self.setbacks.clear(machine["name"])
             if claim_of(vm)[0] == id:
@@ -277,7 +275,7 @@ class BorrowedVms(VmProvider):
             if failure := boot_failure(machine["name"], console, self.is_overdue(machine), id):
                 self._give_up(id, machine, Setback(failure, retryable=False))
 
-    def _start(self, vm: Json, id: str, machine: Machine) -> None:
+    def _start(self, vm: Json, id: str, machine: VmFacts) -> None:
         name, zone = machine["name"], machine["zone"]
         claimant, claimed = claim_of(vm)
         if claimant != id and (vm["status"] not in STOPPED or time.time() - claimed < CLAIM_SECONDS):
@@ -308,12 +306,12 @@ class BorrowedVms(VmProvider):
             self._note_stop(id, machine)
         return None
 
-    def _claiming(self, vm: Json, id: str, machine: Machine) -> dict[str, str]:
+    def _claiming(self, vm: Json, id: str, machine: VmFacts) -> dict[str, str]:
         items = owners_metadata(vm)
         saved = {SAVED: items[SCRIPT]} if SCRIPT in items else {}
         script = self.boot.script(machine["image"], int(machine["room"]["gpus"]), borrowed=id)
         return {**items, **saved, SCRIPT: script, CLAIM: f"{id} {time.time():.0f}"}
 
-    def _give_up(self, id: str, machine: Machine, setback: Setback) -> None:
+    def _give_up(self, id: str, machine: VmFacts, setback: Setback) -> None:
         self._failed[id] = setback.message
         self.setbacks.add(machine["name"], setback)

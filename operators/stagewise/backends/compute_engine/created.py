@@ -21,13 +21,14 @@ from stagewise.backends.compute_engine.provider import VmProvider, reasons
 from stagewise.backends.compute_engine.setbacks import Setback
 from stagewise.backends.compute_engine.vm import request, shapes
 from stagewise.backends.compute_engine.vm.catalog import Catalog
+from stagewise.backends.compute_engine.vm.facts import VmFacts, as_vms
 from stagewise.backends.compute_engine.vm.script import Boot, boot_failure
 from stagewise.backends.compute_engine.vm.shapes import Shape
-from stagewise.backends.fleet.driver import Condition, busy_machines, new_machine
+from stagewise.backends.fleet.driver import ENDING, Condition, State, busy_machines, new_machine
 from stagewise.backends.fleet.placement import needs_of
 from stagewise.engine.driver import Launch, Site
 from stagewise_worker.google.faults import ApiError
-from stagewise_worker.protocol.fleet import FleetLedger, Machine
+from stagewise_worker.protocol.fleet import FleetLedger
 
 _REPLAY_SECONDS = 600
 """An older order is never sent again, since Google may have forgotten its request id."""
@@ -39,7 +40,7 @@ _DELETIONS_PER_ROUND = 50
 
 @dataclass
 class _Order:
-    machines: dict[str, Machine] = field(default_factory=dict)
+    machines: dict[str, VmFacts] = field(default_factory=dict)
     operation: Json | None = None
     done: bool = False
     setback: Setback | None = None
@@ -48,7 +49,7 @@ class _Order:
     """All its VMs have come up."""
 
     @property
-    def sample(self) -> Machine:
+    def sample(self) -> VmFacts:
         return next(iter(self.machines.values()))
 
 
@@ -56,8 +57,8 @@ def run_of(plan_folder: str) -> str:
     return plan_folder.rsplit("/", 2)[0]
 
 
-def _way(machine: Machine) -> tuple[object, ...]:
-    return tuple(machine[fact] for fact in ("zone", "machine_type", "gpu_type", "spot", "image"))
+def _way(machine: VmFacts) -> tuple[object, ...]:
+    return machine["zone"], machine["machine_type"], machine["gpu_type"], machine["spot"], machine["image"]
 
 
 class CreatedVms(VmProvider):
@@ -73,7 +74,7 @@ class CreatedVms(VmProvider):
         self._kept_on_spot: set[str] = set()
         """The plans that can have no other kind of VM."""
 
-    def suits(self, machine: Machine, launch: Launch) -> bool:
+    def suits(self, machine: VmFacts, launch: Launch) -> bool:
         backend, job = self.backend, launch.job
         # A stage without GPUs would keep dear ones from ending, unless the user has fixed the type.
         spare_gpus = machine["room"]["gpus"] and not (
@@ -108,7 +109,7 @@ class CreatedVms(VmProvider):
             note = f" in {zone}" + (f" ({reasons(met).splitlines()[0]})" if met else "")
             for number in range(count):
                 name = f"{request.NAME_PREFIX}{facts['order']}-{number}"
-                ledger.machines[name] = new_machine(name, shape.room, note=note, **facts)
+                as_vms(ledger.machines)[name] = {**facts, **new_machine(name, shape.room), "note": note}
             return barred if count else []
         if self.backend.spot and not spot and not any(setback.retryable for setback in barred):
             # A project may have quota for Spot alone. One unlucky task must not fail the stage.
@@ -121,13 +122,13 @@ class CreatedVms(VmProvider):
             self.backend.wants_spot(launch.barren_losses) or launch.attempt.folder.path in self._kept_on_spot
         )
 
-    def _barring(self, facts: Machine) -> Setback | None:
+    def _barring(self, facts: VmFacts) -> Setback | None:
         if facts["machine_type"] in shapes.SPOT_ONLY and not facts["spot"]:
             fix = "Set spot=True, or give another machine_type."
             return Setback(f"Google does not offer {facts['machine_type']} on demand. {fix}", retryable=False)
         return self.setbacks.barring(_way(facts))
 
-    def _facts(self, launch: Launch, zone: str, shape: Shape, spot: bool) -> Machine:
+    def _facts(self, launch: Launch, zone: str, shape: Shape, spot: bool) -> VmFacts:
         return {
             "order": uuid.uuid4().hex[:12],
             "plan": launch.attempt.folder.path,
@@ -147,11 +148,11 @@ class CreatedVms(VmProvider):
         """End the idle VMs that an earlier stage of this run kept for a stage that cannot use them."""
         if self.backend.idle_timeout is None:
             plan, busy = launch.attempt.folder.path, busy_machines(ledger)
-            for id, machine in ledger.machines.items():
+            for id, machine in as_vms(ledger.machines).items():
                 kept = machine["up"] and machine["plan"] != plan and run_of(machine["plan"]) == run_of(plan)
                 machine["dismissed"] |= kept and id not in busy and not self.could_run(machine, launch)
 
-    def survey(self, machines: dict[str, Machine]) -> dict[str, Condition]:
+    def survey(self, machines: dict[str, VmFacts]) -> dict[str, Condition]:
         self._catalog = self._catalog or Catalog.load(self.client, self.backend)
         self._take_orders(machines)
         for id, order in self._orders.items():
@@ -166,11 +167,11 @@ class CreatedVms(VmProvider):
             if order.sample["zone"] in zones:
                 conditions |= self._judge(order, vms)
             elif order.setback and order.operation is None:
-                conditions |= dict.fromkeys(order.machines, Condition("gone", order.setback.message))
+                conditions |= dict.fromkeys(order.machines, Condition(State.GONE, order.setback.message))
         return conditions
 
-    def _take_orders(self, machines: dict[str, Machine]) -> None:
-        grouped: dict[str, dict[str, Machine]] = defaultdict(dict)
+    def _take_orders(self, machines: dict[str, VmFacts]) -> None:
+        grouped: dict[str, dict[str, VmFacts]] = defaultdict(dict)
         for id, machine in machines.items():
             grouped[machine["order"]][id] = machine
         self._orders = {id: self._orders.get(id, _Order()) for id in grouped}
@@ -251,7 +252,7 @@ class CreatedVms(VmProvider):
         self._zones = unanswered | {vm.zone for vm in vms.values()}
         return vms, answered
 
-    def _read_consoles(self, machines: dict[str, Machine], vms: dict[str, Listed]) -> None:
+    def _read_consoles(self, machines: dict[str, VmFacts], vms: dict[str, Listed]) -> None:
         booting = [
             id
             for id, machine in machines.items()
@@ -265,7 +266,7 @@ class CreatedVms(VmProvider):
             if failure := boot_failure(id, console, self.is_overdue(machine)):
                 self._give_up_boot(machine, failure, machines)
 
-    def _give_up_boot(self, failed: Machine, failure: str, machines: dict[str, Machine]) -> None:
+    def _give_up_boot(self, failed: VmFacts, failure: str, machines: dict[str, VmFacts]) -> None:
         """With no proof that the image can boot, every VM that is trying it is given up."""
         alike = [id for id, machine in machines.items() if _way(machine)[1:] == _way(failed)[1:]]
         chance = any(machines[id]["up"] or self.site.heartbeats.news(id) for id in alike)
@@ -274,9 +275,9 @@ class CreatedVms(VmProvider):
         )
         self._failed |= dict.fromkeys([failed["name"]] if chance else alike, failure)
 
-    def _delete_unwanted(self, machines: dict[str, Machine], vms: dict[str, Listed]) -> None:
+    def _delete_unwanted(self, machines: dict[str, VmFacts], vms: dict[str, Listed]) -> None:
         if vms.keys() - machines.keys():
-            machines = self.ledger.read().machines  # Another watcher may have added them since.
+            machines = as_vms(self.ledger.read().machines)  # Another watcher may have added them since.
         unwanted = (
             vm
             for id, vm in vms.items()
@@ -293,12 +294,12 @@ class CreatedVms(VmProvider):
         for id, machine in order.machines.items():
             status = vms[id].status if id in vms else None
             if id in self._failed:
-                conditions[id] = Condition("gone", self._failed[id])
+                conditions[id] = Condition(State.GONE, self._failed[id])
             elif status in STOPPING:
-                conditions[id] = Condition("ending")
+                conditions[id] = ENDING
             elif status in STOPPED or (status is None and (order.done or machine["up"])):
                 conditions[id] = Condition(
-                    "gone", "it was stopped" if status else "it was preempted or deleted"
+                    State.GONE, "it was stopped" if status else "it was preempted or deleted"
                 )
                 if not (machine["up"] or self.site.heartbeats.news(id) or order.setback):
                     self._explain_early_end(order, machine)
@@ -311,7 +312,7 @@ class CreatedVms(VmProvider):
             self.setbacks.clear(_way(order.sample))
         return conditions
 
-    def _explain_early_end(self, order: _Order, machine: Machine) -> None:
+    def _explain_early_end(self, order: _Order, machine: VmFacts) -> None:
         name, zone = machine["name"], machine["zone"]
         if order.operation is None or machine.get("released"):
             return

@@ -12,6 +12,7 @@ from stagewise.backends.compute_engine.client import STOPPED, Client, connected
 from stagewise.backends.compute_engine.config import ComputeEngine
 from stagewise.backends.compute_engine.created import CreatedVms, run_of
 from stagewise.backends.compute_engine.vm.catalog import Catalog
+from stagewise.backends.compute_engine.vm.facts import VmFacts, as_vms
 from stagewise.backends.compute_engine.vm.request import fleet_labels
 from stagewise.backends.compute_engine.vm.script import Boot
 from stagewise.backends.fleet.driver import Fleet, all_machines, busy_machines, fleet_ledger
@@ -20,7 +21,7 @@ from stagewise.engine.ledgers.ledger import Ledger
 from stagewise_worker.common.backoff import retrying
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.documents import Environment, Job, Plan
-from stagewise_worker.protocol.fleet import FleetLedger, Machine
+from stagewise_worker.protocol.fleet import FleetLedger
 from stagewise_worker.protocol.layout import AttemptRef, PlanFolder
 from stagewise_worker.stores.base import Store
 
@@ -62,14 +63,13 @@ class ComputeEnginePlatform(Platform[ComputeEngine]):
 
         def dismiss(ledger: FleetLedger) -> None:
             busy = busy_machines(ledger, apart_from=folder.path)
-            for id, machine in ledger.machines.items():
+            for id, machine in as_vms(ledger.machines).items():
                 kept = machine["up"] and run_of(machine["plan"]) == run_of(folder.path)
                 if (kept or machine["plan"] == folder.path) and id not in busy:
-                    machine.update(dismissed=True, released=folder.id)
+                    machine["dismissed"], machine["released"] = True, folder.id
 
-        machines = (
-            Ledger(store, self.boot(installation, job).ledger_key, FleetLedger).insist(dismiss).machines
-        )
+        ledger = Ledger(store, self.boot(installation, job).ledger_key, FleetLedger)
+        machines = as_vms(ledger.insist(dismiss).machines)
         released = {id: machine for id, machine in machines.items() if machine.get("released") == folder.id}
         if released:
             with connected(self.backend) as client, ThreadPoolExecutor(8) as pool:
@@ -82,7 +82,7 @@ class ComputeEnginePlatform(Platform[ComputeEngine]):
     def console_link(self, store: Store, plan: Plan, attempt: AttemptRef, machine: str) -> str:
         zones = self.backend.zones
         if len(zones) > 1:
-            known = all_machines(store, plan.installation, self.backend.kind).values()
+            known = as_vms(all_machines(store, plan.installation, self.backend.kind)).values()
             zones = [each["zone"] for each in known if each["name"] == machine]
         if not zones:  # The VM has gone, and its own page with it.
             return self.backend.console_url("compute", "instances")
@@ -93,7 +93,7 @@ class ComputeEnginePlatform(Platform[ComputeEngine]):
         with connected(self.backend) as client:
             if not self.backend.instances:
                 return [vm.name for zone in self.backend.zones for vm in client.vms(zone, fleet_labels(boot))]
-            machines = Ledger(store, boot.ledger_key, FleetLedger).read().machines
+            machines = as_vms(Ledger(store, boot.ledger_key, FleetLedger).read().machines)
             vms = {id: client.find(machine["zone"], machine["name"]) for id, machine in machines.items()}
             running = {id: vm for id, vm in vms.items() if vm and vm["status"] not in STOPPED}
             return [
@@ -113,11 +113,11 @@ class ComputeEnginePlatform(Platform[ComputeEngine]):
         return "" if finding else "Google would not say whether a VM may delete itself."
 
 
-def _delete(client: Client, id: str, machine: Machine) -> None:
+def _delete(client: Client, id: str, machine: VmFacts) -> None:
     client.delete(machine["zone"], machine["name"], if_ready=True)
 
 
-def _hand_back(client: Client, id: str, machine: Machine) -> None:
+def _hand_back(client: Client, id: str, machine: VmFacts) -> None:
     vm = client.find(machine["zone"], machine["name"])
     # A watcher may be just starting it. It keeps our script then, which powers it off.
     if vm and (machine["up"] or vm["status"] not in STOPPED):

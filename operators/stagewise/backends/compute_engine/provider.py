@@ -10,22 +10,23 @@ from concurrent.futures import Future
 
 from stagewise.backends.compute_engine.client import Client
 from stagewise.backends.compute_engine.setbacks import Setback, Setbacks, explain
+from stagewise.backends.compute_engine.vm.facts import VmFacts, as_vms
 from stagewise.backends.compute_engine.vm.script import Boot
 from stagewise.backends.cooldown import Cooldown
-from stagewise.backends.fleet.driver import Condition, Provider
+from stagewise.backends.fleet.driver import ALIVE, Condition, Provider, State
 from stagewise.backends.fleet.placement import fits, needs_of
 from stagewise.engine.driver import Launch, Sighting, Site
 from stagewise.engine.ledgers.ledger import Ledger
 from stagewise_worker.common.errors import ConfigError, StoreError, TemporaryError
 from stagewise_worker.google.faults import ApiError
-from stagewise_worker.protocol.fleet import FleetLedger, Machine
+from stagewise_worker.protocol.fleet import FleetLedger
 from stagewise_worker.protocol.records import Cause
 
 _BOOTING_SECONDS, _STEADY_SECONDS, _LONGEST_SECONDS = 2.5, 5, 60
 _log = logging.getLogger(__name__)
 
 
-class VmProvider(Provider):
+class VmProvider(Provider[VmFacts]):
     def __init__(self, boot: Boot, site: Site, client: Client) -> None:
         self.boot, self.backend, self.site, self.client = boot, boot.backend, site, client
         self.ledger = Ledger(site.store, boot.ledger_key, FleetLedger)
@@ -38,7 +39,7 @@ class VmProvider(Provider):
         self._surveyed: set[tuple[str, bool]] | None = None
 
     @abstractmethod
-    def survey(self, machines: dict[str, Machine]) -> dict[str, Condition]:
+    def survey(self, machines: dict[str, VmFacts]) -> dict[str, Condition]:
         """One round: bring the VMs closer to the ledger, and say which are not simply alive."""
 
     @abstractmethod
@@ -50,7 +51,7 @@ class VmProvider(Provider):
         return self._trouble.message if self._trouble else ""
 
     def observe(self, ledger: FleetLedger) -> dict[str, Condition]:
-        return dict.fromkeys(ledger.machines, Condition("alive")) | self._conditions
+        return dict.fromkeys(ledger.machines, ALIVE) | self._conditions
 
     def reserve(self, ledger: FleetLedger, demand: Sequence[Launch]) -> Sighting:
         before = len(ledger.machines)
@@ -59,11 +60,10 @@ class VmProvider(Provider):
         except ConfigError as error:
             setbacks = [Setback(str(error), retryable=False)]
         if not setbacks or len(ledger.machines) > before:
-            added = list(ledger.machines.values())[before:]
-            return Sighting(
-                "starting", "Compute Engine to give a VM" + (added[0].get("note", "") if added else "")
-            )
-        if any(self.could_run(machine, demand[0]) for machine in ledger.machines.values() if machine["up"]):
+            note = next((each.get("note", "") for each in list(ledger.machines.values())[before:]), "")
+            return Sighting("starting", f"Compute Engine to give a VM{note}")
+        running = (machine for machine in as_vms(ledger.machines).values() if machine["up"])
+        if any(self.could_run(machine, demand[0]) for machine in running):
             return Sighting("queued", f"room on a running VM, as no more can be had: {reasons(setbacks)}")
         if not any(setback.retryable for setback in setbacks):
             return Sighting("ended", reasons(setbacks), Cause.FATAL)
@@ -72,14 +72,11 @@ class VmProvider(Provider):
     def converge(self, ledger: FleetLedger) -> None:
         if self._round and not self._round.done():
             return
-        machines = ledger.machines
+        machines = as_vms(ledger.machines)
         wishes = {(id, machine["dismissed"]) for id, machine in machines.items()}
+        pause = _STEADY_SECONDS if all(machine["up"] for machine in machines.values()) else _BOOTING_SECONDS
         if self._trouble or self._surveyed is None or not wishes <= self._surveyed:
-            pause = 1.0
-        else:
-            pause = (
-                _STEADY_SECONDS if all(machine["up"] for machine in machines.values()) else _BOOTING_SECONDS
-            )
+            pause = 1
         if time.monotonic() - self._ended >= pause and self._cooldown.is_over:
             self._surveyed = wishes
             self._round = self.site.pool.submit(self._run_round, machines)
@@ -87,19 +84,19 @@ class VmProvider(Provider):
     def close(self) -> None:
         self.client.close()
 
-    def is_overdue(self, machine: Machine) -> bool:
+    def is_overdue(self, machine: VmFacts) -> bool:
         """A little before its tasks would expire, so that they learn what its console says."""
         limit = self.backend.start_seconds
-        return bool(time.time() - machine["created"] > limit - min(60, limit / 2))
+        return time.time() - machine["created"] > limit - min(60, limit / 2)
 
-    def could_run(self, machine: Machine, launch: Launch) -> bool:
+    def could_run(self, machine: VmFacts, launch: Launch) -> bool:
         return (
             not machine["dismissed"]
             and self.suits(machine, launch)
             and fits(needs_of(launch), machine["room"])
         )
 
-    def _run_round(self, machines: dict[str, Machine]) -> None:
+    def _run_round(self, machines: dict[str, VmFacts]) -> None:
         try:
             self._conditions, self._trouble = self.survey(machines), None
         except ApiError as error:
@@ -118,10 +115,10 @@ class VmProvider(Provider):
         self._ended = time.monotonic()
         self.site.wake()
 
-    def _unobservable(self, machines: dict[str, Machine], trouble: Setback) -> dict[str, Condition]:
+    def _unobservable(self, machines: dict[str, VmFacts], trouble: Setback) -> dict[str, Condition]:
         """Once a right is withdrawn, nothing can be learned of new machines. Struck off, they end themselves."""
         awaited = [id for id, machine in machines.items() if not trouble.retryable and not machine["up"]]
-        return dict.fromkeys(awaited, Condition("gone", trouble.message))
+        return dict.fromkeys(awaited, Condition(State.GONE, trouble.message))
 
 
 def reasons(setbacks: Iterable[Setback]) -> str:

@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Generic, TypeVar
 
 from stagewise.backends.fleet.placement import Traits, awaits_cache, kind_of, less, needs_of, place
 from stagewise.engine.driver import Driver, Launch, Sighting, Site
@@ -21,6 +22,7 @@ from stagewise_worker.protocol.records import Cause
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.secret import Vault
 
+M = TypeVar("M", bound=Machine)
 _KEEP_ENDED_SECONDS = 600
 
 
@@ -28,8 +30,8 @@ def fleet_ledger(installation: str, kind: str, specification: str) -> str:
     return fleet_key(installation, f"{kind}-{digest(specification, 16)}")
 
 
-def new_machine(name: str, room: Room, **facts: Any) -> Machine:
-    return {"name": name, "room": room, "created": time.time(), "up": False, "dismissed": False, **facts}
+def new_machine(name: str, room: Room) -> Machine:
+    return {"name": name, "room": room, "created": time.time(), "up": False, "dismissed": False}
 
 
 def busy_machines(ledger: FleetLedger, apart_from: str | None = None) -> set[str]:
@@ -41,19 +43,15 @@ def busy_machines(ledger: FleetLedger, apart_from: str | None = None) -> set[str
     }
 
 
-def ledgers(store: Store, installation: str, kind: str) -> Iterator[tuple[str, FleetLedger]]:
-    """All fleets of one kind of back end, by key."""
+def ledgers(store: Store, installation: str, kind: str) -> Iterator[FleetLedger]:
+    """All fleets of one kind of back end."""
     folder = fleet_key(installation, "")
-    for entry in store.entries(folder):
-        if entry.key.startswith(f"{folder}{kind}-") and (
-            ledger := find_intact(FleetLedger, store, entry.key)
-        ):
-            yield entry.key, ledger
+    keys = (entry.key for entry in store.entries(folder) if entry.key.startswith(f"{folder}{kind}-"))
+    return filter(None, (find_intact(FleetLedger, store, key) for key in keys))
 
 
 def all_machines(store: Store, installation: str, kind: str) -> dict[str, Machine]:
-    fleets = ledgers(store, installation, kind)
-    return {id: machine for _, ledger in fleets for id, machine in ledger.machines.items()}
+    return {id: each for ledger in ledgers(store, installation, kind) for id, each in ledger.machines.items()}
 
 
 def last_heard(store: Store, installation: str) -> dict[str, float]:
@@ -75,22 +73,29 @@ def why_abandoned(machine: Machine | None, heard: float | None, start_seconds: f
     return "its worker shows no sign of life" if time.time() - (heard or 0) > 2 * SILENCE_SECONDS else None
 
 
+class State(Enum):
+    ALIVE = auto()
+    ENDING = auto()  # It may still store a checkpoint.
+    GONE = auto()
+    BROKEN = auto()  # Gone without ever working, as its like would be too.
+
+
 @dataclass(frozen=True)
 class Condition:
-    """The platform's word on a machine.
+    """The platform's word on a machine."""
 
-    One that is `ending` may still store a checkpoint. `broken` is gone without ever working, as its like would be too.
-    """
-
-    state: Literal["alive", "ending", "gone", "broken"]
+    state: State
     detail: str = ""
 
     @property
     def is_over(self) -> bool:
-        return self.state in ("gone", "broken")
+        return self.state in (State.GONE, State.BROKEN)
 
 
-class Provider(ABC):
+ALIVE, ENDING = Condition(State.ALIVE), Condition(State.ENDING)
+
+
+class Provider(ABC, Generic[M]):
     """How a fleet gets machines. A machine is written to the ledger first, so any watcher can create it."""
 
     @abstractmethod
@@ -110,19 +115,19 @@ class Provider(ABC):
         """What keeps it from creating machines just now, for the log."""
         return ""
 
-    def suits(self, machine: Machine, launch: Launch) -> bool:
+    def suits(self, machine: M, launch: Launch) -> bool:
         """Whether the machine is of the right sort. Its room is judged elsewhere."""
         return True
 
-    def hand_over(self, machine: str, attempt: str, vault: Vault) -> None:  # noqa: B027
+    def hand_over(self, machine: str, attempt: str, vault: Vault) -> None:
         """Give a machine an attempt's secrets, if the back end `takes_secrets`. Repeating it is harmless."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Let go of connections and threads."""
 
 
 class Fleet(Driver):
-    def __init__(self, site: Site, key: str, provider: Provider) -> None:
+    def __init__(self, site: Site, key: str, provider: Provider[Any]) -> None:
         self._heartbeats = site.heartbeats
         self._provider = provider
         self._ledger = Ledger(site.store, key, FleetLedger)
@@ -161,16 +166,13 @@ class Fleet(Driver):
             machine["up"] |= news is not None
             left = bool(news and news.left)
             silent = (machine["up"] or condition is None) and self._heartbeats.is_silent(id)
-            machine["dismissed"] |= left or silent or bool(condition and condition.state == "ending")
+            machine["dismissed"] |= left or silent or condition == ENDING
             if condition and condition.is_over:
                 _vacate(ledger, id, condition.detail)
-                broken = condition.detail if condition.state == "broken" and not machine["up"] else broken
+                broken = condition.detail if condition.state is State.BROKEN and not machine["up"] else broken
             elif left or silent:
-                _vacate(
-                    ledger,
-                    id,
-                    "it shut down" if left else f"it showed no sign of life for {SILENCE_SECONDS} s",
-                )
+                why = "it shut down" if left else f"it showed no sign of life for {SILENCE_SECONDS} s"
+                _vacate(ledger, id, why)
             if condition.is_over if condition else left or silent:
                 del ledger.machines[id]
         return broken
@@ -194,9 +196,7 @@ class Fleet(Driver):
             if machine := placed.get(launch.id):
                 ledger.placements[launch.id] = Placement(str(launch.attempt), machine, needs_of(launch))
                 ledger.machines[machine]["plan"] = launch.attempt.folder.path
-                sightings[launch.id] = Sighting(
-                    "running", f"{ledger.machines[machine]['name']} to pick it up"
-                )
+                sightings[launch.id] = _running_on(ledger.machines[machine])
             elif awaits_cache(launch, traits):
                 sightings[launch.id] = Sighting("queued", "room on a machine that holds its data")
         waiting = [launch for launch in waiting if launch.id not in sightings]
@@ -218,9 +218,8 @@ class Fleet(Driver):
             if launch.id not in awaited:
                 kinds[kind_of(launch)].append(launch)
         for demand in kinds.values():
-            sightings |= dict.fromkeys(
-                (launch.id for launch in demand), self._provider.reserve(ledger, demand)
-            )
+            seen = self._provider.reserve(ledger, demand)
+            sightings |= {launch.id: seen for launch in demand}
         return sightings
 
     def _traits(self, id: str, machine: Machine) -> Traits:
@@ -253,7 +252,11 @@ def _follow(ledger: FleetLedger, launch: Launch) -> Sighting | None:
             del ledger.placements[launch.id]
         return Sighting("ended", placement.ended.detail, placement.ended.cause)
     placement.stop |= launch.stopping
-    return Sighting("running", f"{ledger.machines[str(placement.machine)]['name']} to pick it up")
+    return _running_on(ledger.machines[str(placement.machine)])
+
+
+def _running_on(machine: Machine) -> Sighting:
+    return Sighting("running", f"{machine['name']} to pick it up")
 
 
 def _vacate(ledger: FleetLedger, machine: str, detail: str) -> None:

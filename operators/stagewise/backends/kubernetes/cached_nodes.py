@@ -35,10 +35,9 @@ class CachedNodes:
     def __init__(self, site: Site, cache: str) -> None:
         """`cache` is equal for back ends that share the same folders on the same nodes."""
         self._heartbeats = site.heartbeats
-        self._ledger = Ledger(
-            site.store, f"{ROOT}/warm/{slug(site.installation)}/{digest(cache, 16)}", _Caches
-        )
-        self._sheet: dict[str, _Cache] = {}
+        key = f"{ROOT}/warm/{slug(site.installation)}/{digest(cache, 16)}"
+        self._ledger = Ledger(site.store, key, _Caches)
+        self._saved: dict[str, _Cache] = {}
         self._read = -float("inf")
         self._pods: dict[str, float] = {}
         self._heard: dict[str, list[str]] = {}
@@ -59,25 +58,25 @@ class CachedNodes:
             if time.monotonic() - seen > _LISTEN_SECONDS:
                 del self._pods[uid]
                 self._heard.pop(uid, None)
-        if self._unsaved and (sheet := self._ledger.update(self._save)) is not None:
-            self._sheet, self._unsaved = sheet.nodes, {}
+        if self._unsaved and (caches := self._ledger.update(self._save)) is not None:
+            self._saved, self._unsaved = caches.nodes, {}
 
     def nodes_for(self, spec: Json, datasets: list[str], known: dict[str, nodes.Node] | None) -> list[str]:
         """The nodes that hold the datasets and could run the pod. `known` is None if Airflow may not list nodes."""
         if time.monotonic() - self._read > _REREAD_SECONDS:
-            self._sheet, self._read = self._ledger.read().nodes, time.monotonic()
-        entries = sorted((self._sheet | self._unsaved).items(), key=lambda item: -item[1].at)
+            self._saved, self._read = self._ledger.read().nodes, time.monotonic()
+        entries = sorted((self._saved | self._unsaved).items(), key=lambda item: -item[1].at)
         return [
             name
             for name, entry in entries
             if {*datasets} <= {*entry.datasets} and (known is None or _usable(known.get(name), entry, spec))
         ][:_MOST_NODES]
 
-    def _save(self, sheet: _Caches) -> None:
-        sheet.nodes.update(self._unsaved)
-        for name, entry in list(sheet.nodes.items()):
+    def _save(self, caches: _Caches) -> None:
+        caches.nodes.update(self._unsaved)
+        for name, entry in list(caches.nodes.items()):
             if not entry.datasets or time.time() - entry.at > _KEEP_SECONDS:
-                del sheet.nodes[name]
+                del caches.nodes[name]
 
 
 def _usable(node: nodes.Node | None, entry: _Cache, spec: Json) -> bool:

@@ -16,8 +16,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from stagewise.backends.fleet.driver import (
+    ALIVE,
     Condition,
     Provider,
+    State,
     all_machines,
     last_heard,
     new_machine,
@@ -45,7 +47,11 @@ _KEEP_FREE = 0.01
 _TOKEN = "token"
 
 
-class LocalMachines(Provider):
+class _Process(Machine, total=False):
+    host: str
+
+
+class LocalMachines(Provider[_Process]):
     def __init__(self, backend: Local, site: Site, ledger_key: str, worker_key: str) -> None:
         self._backend = backend
         self._site = site
@@ -75,9 +81,8 @@ class LocalMachines(Provider):
         # A cache outlives its process, so a machine that is not running, or not yet, may hold the data.
         traits = {name: Traits(name, labels, self._held(name)) for name in (*spare, *taken)}
         for name in dict.fromkeys(place(demand, spare, traits).values()):
-            ledger.machines[f"{name}-{uuid.uuid4().hex[:12]}"] = new_machine(
-                name, room, host=self._host, labels=labels
-            )
+            machine: _Process = {**new_machine(name, room), "host": self._host, "labels": labels}
+            ledger.machines[f"{name}-{uuid.uuid4().hex[:12]}"] = machine
         return Sighting(
             "queued", f"room on Local's machines ({self._backend.machines} of {room['cpus']:g} CPUs)"
         )
@@ -96,7 +101,7 @@ class LocalMachines(Provider):
             elif not machine["up"] and not machine["dismissed"]:
                 self._create(id, machine["name"])
 
-    def suits(self, machine: Machine, launch: Launch) -> bool:
+    def suits(self, machine: _Process, launch: Launch) -> bool:
         return not launch.vault or machine["host"] == self._host
 
     def hand_over(self, machine: str, attempt: str, vault: Vault) -> None:
@@ -110,23 +115,23 @@ class LocalMachines(Provider):
         return frozenset(Cache(self._backend.cache_folder(name)).held())
 
     def _ours(self, ledger: FleetLedger) -> dict[str, Machine]:
-        return {id: machine for id, machine in ledger.machines.items() if machine["host"] == self._host}
+        return {id: machine for id, machine in ledger.machines.items() if machine.get("host") == self._host}
 
     def _condition(self, id: str, machine: Machine) -> Condition:
         folder = self._home / id
         if is_locked(folder):
-            return Condition("alive")
+            return ALIVE
         if not (folder / "pid").exists():
             creating = not machine["up"] and time.time() - machine["created"] < _CREATING_SECONDS
-            return Condition("alive") if creating else Condition("gone", "its process is gone")
+            return ALIVE if creating else Condition(State.GONE, "its process is gone")
         if is_locked(folder):  # It was being created a moment ago.
-            return Condition("alive")
+            return ALIVE
         output = ""
         with suppress(FileNotFoundError):
             output = (folder / "output").read_text(errors="replace")[-2000:].strip()
         if output and not machine["up"]:
-            return Condition("broken", f"Local could not start its worker: {output}")
-        return Condition("gone", "its process was killed")
+            return Condition(State.BROKEN, f"Local could not start its worker: {output}")
+        return Condition(State.GONE, "its process was killed")
 
     def _create(self, id: str, name: str) -> None:
         folder = self._home / id
@@ -198,15 +203,12 @@ class LocalMachines(Provider):
 
 def kill_hung(store: Store, installation: str, *, dry_run: bool) -> list[str]:
     """Kill this host's machines that are of no more use, and describe each."""
-    machines, heard, swept = (
-        all_machines(store, installation, Local.kind),
-        last_heard(store, installation),
-        [],
-    )
+    machines = all_machines(store, installation, Local.kind)
+    heard, host, swept = last_heard(store, installation), socket.gethostname(), []
     for id, machine in machines.items():
         folder, why = private_folder() / id, why_abandoned(machine, heard.get(id), _HUNG_SECONDS)
-        if why and machine["host"] == socket.gethostname() and is_locked(folder):
-            swept.append(f"the machine {machine['name']} on {machine['host']}: {why}")
+        if why and machine.get("host") == host and is_locked(folder):
+            swept.append(f"the machine {machine['name']} on {host}: {why}")
             if not dry_run:
                 _kill(folder)
                 shutil.rmtree(folder, ignore_errors=True)

@@ -9,13 +9,19 @@ import time
 from contextlib import suppress
 from datetime import timezone
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from stagewise_worker.common.errors import StagewiseError
 from stagewise_worker.google.tokens import request_file
 
 _RETRY_SECONDS = 1
 _FAILURE_SECONDS = 15
+
+
+class _Token(TypedDict, total=False):
+    access_token: str
+    expires_at: float
+    error: str
 
 
 def write_privately(path: Path, data: bytes) -> None:
@@ -29,9 +35,9 @@ class TokenFiles:
     """A machine gets a token only once it asks, so that a stage with no `gs://` URL needs no credentials."""
 
     def __init__(self) -> None:
-        self._content: dict[str, Any] = {}
+        self._content: _Token = {}
         self._fetched = self._renew_at = 0.0
-        self._written: dict[Path, dict[str, Any]] = {}
+        self._written: dict[Path, _Token] = {}
 
     def keep_fresh(self, paths: list[Path]) -> None:
         self._written = {path: self._written[path] for path in paths if path in self._written}
@@ -63,6 +69,6 @@ class TokenFiles:
             return
         expiry = credentials.expiry
         expires_at = expiry.replace(tzinfo=timezone.utc).timestamp() if expiry else now + 600
-        self._content = {"access_token": credentials.token, "expires_at": expires_at}
+        self._content = {"access_token": str(credentials.token), "expires_at": expires_at}
         # Early, so that the machines can outlast a long absence of the triggerer.
         self._renew_at = now + (expires_at - now) / 4

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from stagewise.backends.base import Json
 from stagewise.backends.compute_engine.config import ComputeEngine
+from stagewise.backends.compute_engine.vm.facts import VmFacts
 from stagewise.backends.compute_engine.vm.script import Boot
-from stagewise_worker.protocol.fleet import Machine
 from stagewise_worker.protocol.layout import digest, slug
 
 NAME_PREFIX = "stagewise-"
@@ -33,14 +33,14 @@ def metadata_of(resource: Json) -> dict[str, str]:
 
 
 def bulk_insert(
-    boot: Boot, template: Json, machine: Machine, names: Sequence[str], *, notice: bool = True
+    boot: Boot, template: Json, machine: VmFacts, names: Sequence[str], *, notice: bool = True
 ) -> Json:
     """For VMs like `machine`. `notice` asks for Spot's longer warning.
 
     The template's properties are copied rather than named, since Google's merge can remove none of them.
     """
     backend, properties = boot.backend, copy.deepcopy(template)
-    gpus, notice = machine["room"]["gpus"], notice and machine["spot"]
+    gpus, notice = int(machine["room"]["gpus"]), notice and machine["spot"]
     labels = {**template.get("labels", {}), **(backend.labels or {}), **fleet_labels(boot)}
     script = boot.script(machine["image"], gpus, notice=_NOTICE_SECONDS - 10 if notice else 20)
     accelerator = {"acceleratorType": machine["gpu_type"], "acceleratorCount": gpus}
@@ -65,7 +65,7 @@ def bulk_insert(
     }
 
 
-def _scheduling(backend: ComputeEngine, machine: Machine, given: Json, notice: bool) -> Json:
+def _scheduling(backend: ComputeEngine, machine: VmFacts, given: Json, notice: bool) -> Json:
     spot = machine["spot"]
     scheduling = {name: given[name] for name in ("nodeAffinities", "minNodeCpus") if name in given} | {
         "provisioningModel": "SPOT" if spot else "STANDARD",

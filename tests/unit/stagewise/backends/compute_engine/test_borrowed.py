@@ -7,7 +7,7 @@ import pytest
 from stagewise.backends.compute_engine.borrowed import BorrowedVms
 from stagewise.backends.compute_engine.client import Client
 from stagewise.backends.compute_engine.vm.script import Boot
-from stagewise.backends.fleet.driver import fleet_ledger
+from stagewise.backends.fleet.driver import ENDING, fleet_ledger
 from stagewise.engine.driver import Site
 from stagewise.engine.heartbeats import Heartbeats
 from tests.support.google_project import OWN_VM, ZONES
@@ -32,7 +32,7 @@ class Borrower:
         conditions = self.provider.survey(self.provider.ledger.read().machines)
         over = [id for id, condition in conditions.items() if condition.is_over]
         self.provider.ledger.insist(lambda ledger: [ledger.machines.pop(id) for id in over])
-        if any(condition.state == "ending" for condition in conditions.values()):
+        if ENDING in conditions.values():
             self.mark(dismissed=True)
         self.compute.advance(1)
 
