@@ -87,7 +87,7 @@ demo: install
 up: install
 	$(BIN)/python -m devtools.demo --stay
 
-# Both need Postgres, and for their pods the CLUSTER_* variables. docs/performance.md and architecture.md say more.
+# Both need Postgres, and for their pods the CLUSTER_* variables. docs/performance.md and contributing.md say more.
 bench: install
 	$(UV) pip install --python $(BIN)/python -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks.versus $(ARGS)

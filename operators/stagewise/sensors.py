@@ -162,7 +162,7 @@ class NewFilesSensor(FileSource, BaseSensorOperator):
         claims = self._claims(store)
         if key != claims.list_key(claims.holder(context["dag_run"].run_id)):
             raise ConfigError(
-                f"The files in the XCom of {self.task_id} are not this run's, or it has given them back. "
+                f"The files in the XCom of {self.task_id} belong to another run, or this run has released them. "
                 "Clear that task, with its downstream."
             )
         task = context["task"]

@@ -62,7 +62,9 @@ def open_store(backend: Backend) -> Store:
         if not airflow_compat.variable(name):
             store.establish(private=backend.private_store)
             Variable.set(
-                name, store.url, "Says that this store has been made. Delete this if you delete that."
+                name,
+                store.url,
+                "Records that this store's folder was created. If you delete the folder, delete this Variable too.",
             )
     return store.expect(PATIENCE)
 

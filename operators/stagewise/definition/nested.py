@@ -43,7 +43,8 @@ def changed(value: Any, change: Callable[[Any, tuple[Any, ...]], Any], keys: tup
         if any(before is not after for before, after in zip(old, new, strict=True)):
             if id(item) in cyclic:
                 raise ConfigError(
-                    "An argument holds itself, and also a template, a secret or a task's output. Pass those apart."
+                    "An argument holds itself, and also a template, a secret or a task's output. Pass the template, "
+                    "secret or output as a separate argument."
                 )
             done[id(item)] = dict(zip(item, new, strict=True)) if kind is dict else kind(new)
         return done[id(item)]

@@ -61,5 +61,5 @@ def _is_over(task: Task, number: int, heartbeats: Heartbeats, orphaned: float) -
     if silent:
         return task.append(Close(Cause.LOST, "it stopped showing signs of life"))
     if attempt.start is None and orphaned > _UNSTARTED_SECONDS:
-        return task.append(Close(Cause.YIELDED, "no trigger was following it"))
+        return task.append(Close(Cause.YIELDED, "no Airflow trigger was watching the attempt"))
     return False

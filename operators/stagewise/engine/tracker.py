@@ -256,9 +256,7 @@ class Tracker:
 
     def _reason_not_to_start(self, held: _Held) -> Close | None:
         if held.too_large:
-            cause = (
-                "One call needs more than the whole capacity, as last defined. Enlarge it, or ask for less."
-            )
+            cause = "One call needs more than the whole capacity at its latest size. Enlarge it, or lower cpu= or gpu=."
             return Close(Cause.FATAL, cause)
         if self._must_make_way(held):
             why = "starts no more calls" if self._standing.halted else "must give up a worker"

@@ -48,7 +48,7 @@ class CollectOperator(StageOperator):
         failed = count_text(collection.counts["failed"], "call")
         verdict = f"{failed} failed, and {self.stage_id} tolerates {tolerated:,}."
         self.reported(
-            StageFailed(f"{verdict} Mend the cause and clear the red tasks: finished calls are kept.")
+            StageFailed(f"{verdict} Fix the cause and clear the failed tasks: finished calls are kept.")
         )
         raise StageFailed("\n".join([verdict, *collection.failures(tracebacks=False)]))
 

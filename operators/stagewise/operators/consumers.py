@@ -67,7 +67,7 @@ class Consumers:
             return ""
         if over and airflow_compat.have_passed(self.dag_id, holder.run_id, list(self.tasks)):
             return "skipped the work on its files"
-        return "is green, but did not process its files" if over and self._is(holder, "success") else None
+        return "succeeded without processing its files" if over and self._is(holder, "success") else None
 
     def _is(self, holder: Holder, state: str) -> bool:
         return airflow_compat.count_runs(self.dag_id, holder.run_id, [state]) > 0

@@ -67,12 +67,16 @@ class FileSource(BaseOperator):
         """That of `on`, or else of the nearest stage downstream. Its connection also reads the files."""
         on = self.on or self._downstream_choice()
         if hasattr(on, "iter_references"):
-            raise ConfigError("Its stage's back end comes from another task. Give it an on= of its own.")
+            raise ConfigError(
+                "The stage downstream takes its on= from another task's output. Give this task an on= of its own."
+            )
         return settings.backend_of(on, self, context)
 
     def open_store(self, context: Context) -> tuple[StoreAddress, Store]:
         if context["ti"].map_index not in (None, -1):
-            raise ConfigError("It cannot be mapped. Give it the folder above, and a pattern.")
+            raise ConfigError(
+                "It cannot be mapped. Give one such task the parent folder and a pattern instead."
+            )
         backend = self.find_backend(context)
         return backend.store_address(), settings.open_store(backend)
 

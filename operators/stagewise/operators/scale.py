@@ -42,7 +42,7 @@ def refresh_target(
             operator.stage.options["workers"], context, **Sources.read(store, folder).rough_counts()
         )
     except ConfigError as error:
-        operator.log.warning("%s The last good number, %s, stands.", error, workers)
+        operator.log.warning("%s The stage keeps its previous number of workers, %s.", error, workers)
     if last is None or (workers, final) != (last.workers, last.final):
         write_target(store, folder, workers, final=final)
         operator.log.info("The stage may now have %s.", count_text(workers, "worker"))
@@ -61,7 +61,7 @@ class ScaleOperator(StageOperator):
                 return
         except Exception:
             self.log.warning(
-                "The number of workers was not refreshed. The last good one stands.", exc_info=True
+                "The number of workers was not refreshed. The stage keeps the previous one.", exc_info=True
             )
         self.defer(trigger=ScaleTrigger(self.stage.options["workers"].every), method_name="execute")
 

@@ -53,7 +53,7 @@ def write_plan(
     """`shared` are the arguments that every call gets. The plan itself is written last."""
     if len(calls) > run.max_calls:
         raise ConfigError(
-            f"It has {len(calls):,} calls, over the limit of {run.max_calls:,}. Give each call more to do, "
+            f"The stage has {len(calls):,} calls, over the limit of {run.max_calls:,}. Give each call more to do, "
             "or raise [stagewise] max_calls."
         )
     draft = recipe.draft
@@ -171,7 +171,7 @@ class _NameCheck:
                 raise ConfigError(f"Call {index} gives {twice[0]!r}, and so does partial(). Give it once.")
             if missing := [name for name in self._undated if name not in names]:
                 raise ConfigError(
-                    f"Its command has {{{missing[0]}}}, and this run has no date. Trigger the run with a logical "
+                    f"The command has {{{missing[0]}}}, and this run has no date. Trigger the run with a logical "
                     f"date, or give .partial({missing[0]}=...)."
                 )
             try:

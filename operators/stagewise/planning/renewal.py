@@ -28,7 +28,7 @@ def renew_job(store: Store, folder: PlanFolder, run: Run, recipe: Recipe, shared
     # Lists that differ in an unedited file, such as those made from the clock, are no reason to stop.
     if plan.written_inputs and all(map(str.__ne__, plan.written_inputs, written_inputs(recipe))):
         raise ConfigError(
-            "What it is mapped over has been edited in the DAG file since it was planned. Clear its plan task."
+            "The values that it is mapped over were edited in the DAG file after plan ran. Clear its plan task."
         )
     if before.vault:
         recipe.sealer.take_over(store, before.vault)

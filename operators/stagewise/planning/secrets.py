@@ -108,7 +108,8 @@ class Sealer:
         vault = Vault(self._texts, sorted(self._masks))
         if len(to_json(vault)) > MAX_BYTES:
             raise ConfigError(
-                f"Its secrets come to over {size_text(MAX_BYTES)}. Pass each apart from the text around it."
+                f"The stage's secrets come to over {size_text(MAX_BYTES)}. A string that contains a secret counts "
+                "in full, so pass each secret as a separate argument."
             )
         return self._key.write(store, folder, vault)
 
@@ -129,7 +130,7 @@ class Sealer:
         self._texts[id := self._key.name_for(text)] = text
         if len(self._texts) > MAX_TEXTS:
             raise ConfigError(
-                f"It is given over {MAX_TEXTS:,} different secrets, such as {name}. Pass the secret once, with "
+                f"The stage is given over {MAX_TEXTS:,} different secrets, such as {name}. Pass the secret once, with "
                 ".partial(...); or, if these are no secrets, rename the argument."
             )
         for secret in set(secrets) - self._masks:

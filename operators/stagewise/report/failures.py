@@ -23,7 +23,7 @@ def why_unfinished(state: TaskState, index: int) -> CallError:
     if ended and ended.verdict is Verdict.FAILED:
         why = ended.message.partition(steps.DETAILS)[0]
     else:
-        why = "Its task was ended in Airflow, or has not run since the stage was planned."
+        why = "The call's task was ended in Airflow, or has not run since the stage was planned."
     return CallError(ErrorKind.UNFINISHED, shorten(f"Not finished. {why}", 3000))
 
 

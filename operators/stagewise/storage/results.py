@@ -40,7 +40,7 @@ class Results(results.Results[R]):
         stages = [home + stage_path(dag_id, run_id, stage) for home in homes]
         latest = [PlanFolder(plans[-1][:-1]) for path in stages if (plans := _subfolders(opened, path))]
         if not latest:
-            raise StoreError(f"{opened.url} holds nothing of {what}. Check the store and the three names.")
+            raise StoreError(f"{opened.url} has no data for {what}. Check store, dag_id, run_id and stage.")
         if len(latest) > 1:
             names = ", ".join(repr(load(Plan, opened, folder.plan).installation) for folder in latest)
             raise StoreError(

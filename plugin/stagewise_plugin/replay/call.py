@@ -112,7 +112,9 @@ def _stored_call(store: Store, folder: PlanFolder, index: int) -> tuple[Job, Arg
     """The code that the call's task last ran, and the call's arguments."""
     plan = load_plan(store, folder.plan)
     if not 0 <= index < plan.calls:
-        raise ConfigError(f"{plan.stage} has {count_text(plan.calls, 'call')}, from 0, so none is {index}.")
+        raise ConfigError(
+            f"{plan.stage} has {count_text(plan.calls, 'call')}, numbered from 0, so there is no call {index}."
+        )
     number, offset = divmod(index, plan.batch_size)
     with explaining_removal(store, folder.plan):
         task = Task(store, folder, number)

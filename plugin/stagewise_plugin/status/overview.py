@@ -27,7 +27,7 @@ _UNPLANNED = {
 _NO_PLAN = "Its plan task is green, but left no plan. Clear that task, with its downstream."
 _SLOW = "The store {} has not answered yet. If this lasts, check that Airflow's API server can reach it."
 _HELD_BY_AIRFLOW = {
-    "scheduled": "Airflow to start it, within its pool and the stage's share of tasks",
+    "scheduled": "Airflow to start the task, which its pool or the stage's limit on active tasks may delay",
     "none": "Airflow's scheduler",
     "up_for_retry": "Airflow to start its next try",
 }

@@ -60,7 +60,7 @@ def test_workers_follow_the_target_and_each_call_runs_once(start, tmp_path):
         hold_at(target)
     aim("nonsense")
     steered.run.wait_until(
-        lambda: "The last good number, 0, stands." in steered.text("elastic.scale"), "a warning"
+        lambda: "keeps its previous number of workers, 0." in steered.text("elastic.scale"), "a warning"
     )
     assert not running(steered)
     aim(3)

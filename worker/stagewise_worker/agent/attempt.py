@@ -51,7 +51,9 @@ def _explain(error: Exception) -> str:
     if isinstance(error, StagewiseError):
         return str(error)
     if isinstance(error, OSError):
-        return f"The machine failed the worker: {error}. Check its disk and its limits."
+        return (
+            f"The worker got an operating system error: {error}. Check the machine's disk space and limits."
+        )
     return f"A fault in stagewise's worker:\n{traceback.format_exc()}"
 
 

@@ -61,7 +61,7 @@ def visible_devices(positions: Sequence[int]) -> list[str]:
     names = [name.strip() for name in allowed.split(",") if name.strip() not in ("", "-1")]
     if max(positions, default=-1) >= len(names):
         raise ConfigError(
-            f"It takes {max(positions) + 1} GPUs, and CUDA_VISIBLE_DEVICES={allowed!r} allows {len(names)}. "
+            f"The stage needs {max(positions) + 1} GPUs, and CUDA_VISIBLE_DEVICES={allowed!r} allows {len(names)}. "
             "Ask for fewer, or widen that variable."
         )
     return [names[position] for position in positions]

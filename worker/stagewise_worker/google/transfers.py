@@ -138,7 +138,9 @@ def upload_in_chunks(
             reply.read()
         except ApiError as error:
             if error.status in (404, 410):
-                raise ApiError("The upload was forgotten and must start again.") from error
+                raise ApiError(
+                    "Cloud Storage no longer has the upload's session, so it must start again."
+                ) from error
             backoff.wait(error)
             unsure = True
             continue

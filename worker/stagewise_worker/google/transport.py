@@ -190,5 +190,5 @@ def _tls(ca_bundle: str | None) -> ssl.SSLContext:
         return ssl.create_default_context(cafile=ca_bundle)
     except OSError as error:
         raise ConfigError(
-            f"Cannot read certificates from {ca_bundle}: {error}. Mend REQUESTS_CA_BUNDLE."
+            f"Cannot read certificates from {ca_bundle}: {error}. Correct REQUESTS_CA_BUNDLE."
         ) from error

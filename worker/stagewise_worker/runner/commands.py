@@ -124,8 +124,8 @@ def _text(name: str, value: Any) -> str:
     )
     if not has_text:
         raise CommandFailed(
-            f"{{{name}}} has {preview(value)} for a word of the command. Give text, a number, a date, a path or a "
-            "file, or a list of those; of results with failures, give `.ok`."
+            f"{{{name}}} has {preview(value)} as its value, which cannot be an argument. Give text, a number, a "
+            "date, a path, a file, or a list of those. If a stage's results hold failures, pass `results.ok`."
         )
     return str(value)
 

@@ -155,7 +155,7 @@ class Results(Sequence[R]):
         if isinstance(position, slice):
             return type(self)(self._outcomes, self._indexes[position])
         if not -len(self) <= operator.index(position) < len(self):
-            raise IndexError(f"There are {len(self)} results, so none at {position}.")
+            raise IndexError(f"The index {position} is out of range: there are {len(self)} results.")
         return self._outcomes.value(self._indexes[position])
 
     def __iter__(self) -> Iterator[R]:

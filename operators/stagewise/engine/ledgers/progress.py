@@ -57,7 +57,7 @@ def enter(progress: Progress, waiting: Mapping[Task, str], target: WorkerTarget 
     if not progress.halted and limit is not None and counts.failed > max(limit, counts.ok):
         progress.halted = (
             f"The stage gave up: {count_text(counts.failed, 'call')} had failed and {counts.ok:,} succeeded. "
-            "Mend the cause and clear the red tasks, or raise give_up_after."
+            "Fix the cause and clear the failed tasks, or raise give_up_after."
         )
 
 

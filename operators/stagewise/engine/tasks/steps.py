@@ -116,7 +116,10 @@ def _interruption(state: TaskState, job: Job, standing: Standing) -> End | None:
         own = DETAILS + _failures(state, state.failed, "failed here") if state.failed else ""
         return End(Verdict.FAILED, Why.HALTED, standing.halted + own)
     if state.false_starts > MAX_FALSE_STARTS:
-        cause = f"{state.false_starts} attempts in a row ended before they began. The last: {closed.detail}"
+        cause = (
+            f"{state.false_starts} attempts in a row ended before their worker started. "
+            f"The last reason: {closed.detail}"
+        )
         return End(Verdict.FAILED, Why.EXPIRED, cause)
     if attempt and attempt.start and attempt.remaining and closed.cause == Cause.LOST:
         return End(

@@ -56,7 +56,7 @@ class DatasetVersions:
         if version not in self.sizes:
             self._store.put(self._folder.listing(version), StoredListing.of(listing).to_bytes())
             self.sizes[version] = listing.size
-            self.notes.append(f"It reads version {version} of {listing.url}: {listing.describe()}.")
+            self.notes.append(f"The stage reads version {version} of {listing.url}: {listing.describe()}.")
         return Cached.pinned(listing.url, version)
 
     def _listing(self, url: str) -> Listing:

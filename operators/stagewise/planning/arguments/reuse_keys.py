@@ -44,7 +44,7 @@ class Keys:
         except Unstable as error:
             key = None
             self.warnings = self.warnings or [
-                f"{what} has no stable key ({error}), so its calls are not reused."
+                f"{what} has no stable hash ({error}), so the calls that take it are not reused."
             ]
         self._by_checksum[checksum_in(ref)] = key
 
@@ -68,7 +68,7 @@ class Keys:
         shared_key, offered = self.of_shared(shared)
         if not job.stable:
             self.warnings.append(
-                "The function uses a value or a folder that has no stable key, so nothing is reused."
+                "The function uses a value or a folder that has no stable hash, so nothing is reused."
             )
         if shared_key is None or not job.stable:
             return Found()

@@ -123,7 +123,7 @@ def _survey(
             pickler.survey(value, found, _blame_setting(".".join([module, *path])))
     if found.secrets:
         raise ConfigError(
-            f"The function uses {found.secrets.pop()!r} from outside it, where it would not be read. "
+            f"The function uses {found.secrets.pop()!r} from a global or a closure, where a Secret is not read. "
             "Pass it as an argument, or in env=."
         )
     for function in found.functions:
@@ -131,8 +131,8 @@ def _survey(
             function.__code__
         ):
             raise ConfigError(
-                f"{function.__name__}() calls globals(), but only the names that it writes out travel with it. "
-                "Put what it chooses from in a dict."
+                f"{function.__name__}() calls globals(), but a machine gets only the globals that its code names. "
+                "Put the values in a dict, and look them up there."
             )
     pickler.effects.refuse_lost_options({name.partition(".")[0] for name in wanted})
     return found, settings, sources

@@ -95,7 +95,7 @@ class Effects:
         state = generators.state_of(obj)
         if state is not None and not self._module:
             raise ConfigError(
-                f"It uses a {type(obj).__name__} from outside a DAG file, and every call would draw the same "
+                f"The stage uses a {type(obj).__name__} from outside a DAG file, and every call would draw the same "
                 "numbers from it. Create it inside the function."
             )
         return (

@@ -144,7 +144,7 @@ def test_what_has_no_stable_key_is_not_reused(rig):
     rig.run(lambda x: 1, {"x": [Ticket()]}, reuse=True).collect()
     again = rig.plan(lambda x: 1, {"x": [Ticket()]}, reuse=True).plan
     assert again.reused == 0
-    assert "Item 0 of 'x' has no stable key" in again.warnings[0]
+    assert "Item 0 of 'x' has no stable hash" in again.warnings[0]
 
 
 def test_the_image_is_in_the_key_wherever_it_is_named_and_a_tag_is_refused(rig):

@@ -177,7 +177,7 @@ def test_the_least_recently_used_idle_copy_goes(tmp_path):
 def test_what_cannot_fit_fails_before_fetching_or_evicting(cache, listing):
     with pytest.raises(NoRoom, match=r"needs 3.338 MiB, but the cache may hold 1 KiB"):
         use(Cache(cache.folder, 1024, keep_free=0), listing)
-    with pytest.raises(NoRoom, match="must stay so"):
+    with pytest.raises(NoRoom, match="must stay free"):
         use(Cache(cache.folder, keep_free=1), listing)
     use(cache, listing)
     with pytest.raises(NoRoom, match=r"needs 1024 TiB, .* has .* free"):

@@ -41,8 +41,8 @@ def test_a_list_gives_several_words():
     [
         (["printf", "\\377{x}"], "", "not UTF-8 text.* {out}"),
         (["echo", "--in={x}"], [1], "Put it alone"),
-        (["echo", "{x}"], None, "has None for a word"),
-        (["echo", "{x}"], [{"a": 1}], "for a word"),
+        (["echo", "{x}"], None, "has None as its value"),
+        (["echo", "{x}"], [{"a": 1}], "cannot be an argument"),
         (["bash", "-c", "echo $(({x}))"], "a[$(echo)]", "no integer"),
         (
             ["sh", "-c", "seq 5000 >&2; echo {x} >&2; exit 3"],

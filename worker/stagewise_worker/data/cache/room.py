@@ -67,7 +67,7 @@ class Room:
             free, disk = disk_room(self._folder)
             return NoRoom(
                 f"{needs}, but the disk of {self._folder.parent} has {size_text(free)} free and "
-                f"{size_text(disk * self._keep_free)} must stay so. Even an empty cache would lack "
+                f"{size_text(disk * self._keep_free)} must stay free. Even an empty cache would lack "
                 f"{size_text(lacking)}. Use a larger disk, or put `cache_dir` on one."
             )
         held = ", ".join(f"{url} ({size_text(size)})" for url, _, size in map(Copy.about, busy) if size)
