@@ -38,7 +38,7 @@ def test_a_run_in_flight_ends_green_with_the_right_values(old_airflow, last_rele
     (tmp_path / "draft").write_text("arrived")
     (tmp_path / "draft").rename(inbox / "late.txt")
     run.wait()
-    assert run.xcom("report") == [[122, None, 62, 42, 32, 26, 22, 14], ["arrived"]]
+    assert run.xcom("report") == [122, "Failure", 62, 42, 32, 26, 22, 14, "arrived"]
     assert run.try_counts("second.run")[1:3] == [2, 1]
     assert Path(run.xcom("before")).is_relative_to(last_release.python.parents[1])
     assert run.xcom("after") == stagewise.__file__

@@ -6,7 +6,7 @@ import diary
 from airflow.sdk import DAG, task
 
 import stagewise
-from stagewise import Capacity, Elastic, Failure, Local, current, new_files, stage
+from stagewise import Capacity, Elastic, Local, current, new_files, stage
 
 HERE = Local(cpus=4, capacity=Capacity("lab", cpus=2), idle_timeout=5)
 
@@ -45,7 +45,7 @@ def read(file):
 
 @task
 def report(scores, texts):
-    return [None if isinstance(s, Failure) else isinstance(s, Score) and s.value for s in scores], list(texts)
+    return [*(score.value if isinstance(score, Score) else type(score).__name__ for score in scores), *texts]
 
 
 @task
