@@ -44,7 +44,7 @@ class Backoff:
         """Pause, or raise `error` if it is lasting or the time is up."""
         now = time.monotonic()
         self._deadline = min(self._deadline, now + self._patience)
-        if not error.passing or now >= self._deadline:
+        if not error.retryable or now >= self._deadline:
             raise error
         self._pause(error, min(random.uniform(self._seconds / 2, self._seconds), self._deadline - now))
         self._seconds = min(2 * self._seconds, _LONGEST_PAUSE)

@@ -6,7 +6,7 @@ from __future__ import annotations
 class StagewiseError(Exception):
     """The base of every stagewise exception."""
 
-    passing = False
+    retryable = False
     """Whether trying again may help."""
 
 
@@ -25,7 +25,7 @@ class StoreError(StagewiseError):
 class TemporaryError(StagewiseError):
     """A service is away or busy just now. Trying again may help."""
 
-    passing = True
+    retryable = True
 
 
 class StoreUnavailable(StoreError, TemporaryError):

@@ -17,7 +17,7 @@ class ApiError(StagewiseError):
         super().__init__(message)
         self.status = status
         self.reason = reason
-        self.passing = status is None or status in _PASSING_STATUSES or reason in _PASSING_REASONS
+        self.retryable = status is None or status in _PASSING_STATUSES or reason in _PASSING_REASONS
 
     @classmethod
     def from_reply(cls, status: int, body: bytes) -> ApiError:

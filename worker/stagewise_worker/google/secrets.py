@@ -23,7 +23,7 @@ def access_secret(name: str, project: str | None) -> str:
     try:
         answer = Api("secretmanager").call("GET", f"/v1/{path}:access")
     except ApiError as error:
-        if error.passing:
+        if error.retryable:
             raise TemporaryError(f"Cannot read the secret {path}: {error}") from error
         raise ConfigError(f"Cannot read the secret {path}: {error} {_fix(error)}".rstrip()) from error
     try:

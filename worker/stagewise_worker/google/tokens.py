@@ -66,7 +66,7 @@ class MachineLogin:
             text = self._metadata.get_once("instance/service-accounts/default/token")
         except ApiError as error:
             message = f"The metadata server gave no access token. {error}"
-            raise ApiError(message, error.status if error.passing else 401) from error
+            raise ApiError(message, error.status if error.retryable else 401) from error
         if text is None:
             raise ApiError(
                 "This machine has no Google service account. "

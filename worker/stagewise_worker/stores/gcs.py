@@ -253,7 +253,7 @@ class GcsStore(Store):
 
     def _fault(self, action: str, url: str, error: ApiError) -> StoreError:
         cause = f"Cannot {action} {url}: {error}"
-        if error.passing:
+        if error.retryable:
             return StoreUnavailable(cause)
         if error.status == 404:
             if action in ("write", "list") or str(error).startswith("The specified bucket does not exist"):

@@ -256,9 +256,7 @@ class BorrowedVms(VmProvider):
 
     def _note_stop(self, id: str, machine: VmFacts) -> None:
         if not (machine["up"] or machine.get("released") or id in self._failed):
-            cause = (
-                f"The VM {machine['name']} stopped before its worker was heard. See its serial console's log."
-            )
+            cause = f"The VM {machine['name']} stopped before its worker sent a heartbeat. See its serial console."
             self._give_up(id, machine, Setback(cause, suspect=True))
         self._failed.setdefault(id, "it was stopped")
 

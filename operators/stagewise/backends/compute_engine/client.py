@@ -159,7 +159,7 @@ def connected(backend: ComputeEngine) -> Iterator[Client]:
         with closing(Client(backend)) as client:
             yield client
     except ApiError as error:
-        raise (TemporaryError if error.passing else ConfigError)(explain(error, backend.project)) from error
+        raise (TemporaryError if error.retryable else ConfigError)(explain(error, backend.project)) from error
 
 
 def errors_of(operation: Json) -> list[Json]:

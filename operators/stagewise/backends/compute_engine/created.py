@@ -320,7 +320,7 @@ class CreatedVms(VmProvider):
             self._blame(order, Setback(f"VMs in {zone} were preempted as they started"))
         else:
             cause = (
-                f"The VM {name} ended before its worker was heard. See whether something in the project stops or "
-                "deletes new VMs, and whether Airflow's account has compute.instances.getSerialPortOutput."
+                f"The VM {name} ended before its worker sent a heartbeat. See whether something in the project "
+                "stops or deletes new VMs, and whether Airflow's account has compute.instances.getSerialPortOutput."
             )
             self._blame(order, Setback(cause, suspect=True), anywhere=True)

@@ -64,7 +64,9 @@ class VmProvider(Provider[VmFacts]):
             return Sighting("starting", f"Compute Engine to give a VM{note}")
         running = (machine for machine in as_vms(ledger.machines).values() if machine["up"])
         if any(self.could_run(machine, demand[0]) for machine in running):
-            return Sighting("queued", f"room on a running VM, as no more can be had: {reasons(setbacks)}")
+            return Sighting(
+                "queued", f"room on a running VM, because no new VM is available: {reasons(setbacks)}"
+            )
         if not any(setback.retryable for setback in setbacks):
             return Sighting("ended", reasons(setbacks), Cause.FATAL)
         return Sighting("starting", f"Compute Engine to give a VM: {reasons(setbacks)}")
@@ -100,7 +102,7 @@ class VmProvider(Provider[VmFacts]):
         try:
             self._conditions, self._trouble = self.survey(machines), None
         except ApiError as error:
-            self._trouble = Setback(explain(error, self.backend.project), retryable=error.passing)
+            self._trouble = Setback(explain(error, self.backend.project), retryable=error.retryable)
         except (ConfigError, StoreError, TemporaryError) as error:
             self._trouble = Setback(str(error), retryable=not isinstance(error, ConfigError))
         except Exception as error:

@@ -32,7 +32,7 @@ class Setback:
 
 def is_repeatable(error: ApiError) -> bool:
     """Whether the same request should be sent again. Google's statuses alone would say yes too often."""
-    return error.passing and error.reason not in ("quotaExceeded", "insufficientCapacity")
+    return error.retryable and error.reason not in ("quotaExceeded", "insufficientCapacity")
 
 
 def explain(error: ApiError, project: str) -> str:
@@ -41,19 +41,19 @@ def explain(error: ApiError, project: str) -> str:
         fix = f"Run `gcloud services enable compute.googleapis.com --project {project}`."
     elif "iam.serviceAccount" in str(error):
         fix = "Grant Airflow's account roles/iam.serviceAccountUser on the VMs' service account."
-    elif error.status == 403 and not error.passing:
+    elif error.status == 403 and not error.retryable:
         fix = "Grant that permission to Airflow's account; roles/compute.instanceAdmin.v1 has it."
     elif error.status == 404 or "zone" in str(error).partition(":")[0]:
         fix = "Check the back end's arguments; `gcloud compute zones list` shows the zones."
     else:
-        fix = "" if error.passing else "Check the back end's arguments and its connection."
+        fix = "" if error.retryable else "Check the back end's arguments and its connection."
     return f"Compute Engine answered: {error} {fix}".rstrip()
 
 
 def request_setback(error: ApiError, project: str, zone: str, room: Mapping[str, float]) -> Setback:
     """Of a request that was refused at once."""
     return _shortage(error.reason, str(error), zone, room) or Setback(
-        explain(error, project), retryable=error.passing
+        explain(error, project), retryable=error.retryable
     )
 
 

@@ -31,7 +31,7 @@ def sweep(backend: ComputeEngine, store: Store, installation: str, *, dry_run: b
                     retrying(remove)
                 swept.append(description)
             except ApiError as error:
-                if error.passing:
+                if error.retryable:
                     raise
                 # One VM that is busy, or has deletion protection, must not shield the rest.
                 if is_busy(error):
@@ -80,7 +80,7 @@ class _Search:
             if vm["status"] not in (*STOPPED, *STOPPING) and (id := next(boots, None)):
                 if why := why_abandoned(machines[id], heard.get(id), self._backend.start_seconds):
                     hand_back = partial(borrowed.hand_back, client, vm, id, machines[id])
-                    yield _Orphan(f"our boot of {vm['name']}: {why}", hand_back)
+                    yield _Orphan(f"stagewise's use of your VM {vm['name']}: {why}", hand_back)
             elif claimant in machines and time.time() - claimed > borrowed.CLAIM_SECONDS:
                 restore = partial(borrowed.restore, client, vm)
                 yield _Orphan(f"our startup script in the metadata of {vm['name']}", restore)

@@ -26,7 +26,7 @@ from stagewise_worker.common.errors import ConfigError
 
 _CREATING = Finding(Sighting("queued", "its pod to be created"))
 _STOPPED = Sighting("ended")
-_BACK_TO_SPOT = Sighting("queued", "a Spot node, as no other can be had")
+_BACK_TO_SPOT = Sighting("queued", "a Spot node, because no on-demand node is available")
 _CREATES_AT_ONCE = 32
 _LAG_SECONDS = 10
 _UNDELETABLE_SECONDS = 45

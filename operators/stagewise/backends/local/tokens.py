@@ -64,7 +64,7 @@ class TokenFiles:
         try:
             credentials = fresh_credentials(None)
         except StagewiseError as error:
-            if not getattr(error, "passing", False) and self._content.get("expires_at", 0) <= now:
+            if not error.retryable and self._content.get("expires_at", 0) <= now:
                 self._content = {"error": str(error)}
             return
         expiry = credentials.expiry

@@ -25,7 +25,7 @@ def cached_output(value):
     with DAG("dag") as dag:
         stage(lambda data: None, task_id="read")(data=Cached(task(lambda: None, task_id="up")()))
     ti = SimpleNamespace(xcom_pull=lambda *_, **__: value)
-    resolver = Resolver(dag.get_task("read.plan"), {"ti": ti})
+    resolver = Resolver(plan := dag.get_task("read.plan"), plan.stage, {"ti": ti})
     resolver._knows_variables = True  # Only a running Airflow can list them.
     return resolver.shared()
 
@@ -82,7 +82,7 @@ def test_a_runs_dates_are_plain_utc_instants_across_clock_changes(monkeypatch, s
     dates = {"logical_date": None, "data_interval_start": began, "data_interval_end": ended}
     run = SimpleNamespace(run_id="run", run_type="scheduled", clear_number=0, start_date=None, **dates)
     context = {"dag_run": run, "params": {}, "ti": SimpleNamespace(max_tries=3, try_number=1)}
-    values = Resolver(dag.get_task("s.plan"), context).run().values
+    values = Resolver(plan := dag.get_task("s.plan"), plan.stage, context).run().values
     first, last = values["data_interval_start"], values["data_interval_end"]
     assert (type(first), first.tzinfo, first.timestamp()) == (datetime, timezone.utc, began.timestamp())
     assert (last - first, values["logical_date"]) == (timedelta(hours=hours), None)

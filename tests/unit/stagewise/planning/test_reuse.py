@@ -150,7 +150,7 @@ def test_what_has_no_stable_key_is_not_reused(rig):
 def test_the_image_is_in_the_key_wherever_it_is_named_and_a_tag_is_refused(rig):
     def environment(**options):
         on = Kubernetes(store="gs://bucket", **options)
-        return on.environment(rig.recipe(abs_of, on=on).draft, [], None)
+        return on.platform.environment(rig.recipe(abs_of, on=on).draft, [], None)
 
     def template(*images):
         return {"spec": {"containers": [{"name": f"c{n}", "image": image} for n, image in enumerate(images)]}}

@@ -141,7 +141,7 @@ def _set_command(container: Json, backend: Kubernetes, launch: Launch, grace: in
     container["image"] = backend.image_for(launch.job)
     if not container["image"]:
         raise ConfigError(
-            'It has no image. Give the back end or the stage one, such as image="python:3.12-slim".'
+            'The stage has no image. Give it or the back end one, such as image="python:3.12-slim".'
         )
     settings = Settings(
         backend.store,

@@ -142,7 +142,7 @@ def _by_kubelet(status: Json) -> Sighting | None:
         )
     if reason in ("Terminated", "NodeShutdown", "Shutdown"):
         return lost("its node shut down")
-    return lost(f"its node gave the pod up ({reason}): {message}") if reason else None
+    return lost(f"its node rejected or evicted the pod ({reason}): {message}") if reason else None
 
 
 def _by_others(pod: Json) -> Sighting | None:

@@ -102,7 +102,7 @@ def unscheduled(pod: Json, events: list[Event], supply: Supply, named: list[str]
             waiting,
             Suspicion.NO_CLAIM,
             15,
-            fatal(f"The pod cannot start: {said}. Create it, or mend pod_template."),
+            fatal(f"The pod cannot start: {said}. Create it, or correct pod_template."),
         )
     if named and supply.nodes is not None and not any(node.name in named for node in supply.nodes):
         verdict = fatal(
@@ -156,7 +156,7 @@ def starting(pod: Json, events: list[Event]) -> Finding:
     waiting = Sighting("starting", f"its pod to start on {node}" + (f" ({last.message})" if last else ""))
     mounted = condition(pod, "PodReadyToStartContainers").get("status") == "True"
     if last and last.reason == "FailedMount" and _MISSING.search(last.message) and not mounted:
-        verdict = fatal(f"The pod cannot start: {last.message}. Create it, or mend pod_template.")
+        verdict = fatal(f"The pod cannot start: {last.message}. Create it, or correct pod_template.")
         return Finding(waiting, Suspicion.NO_VOLUME, 20, verdict)
     if not events and not any("running" in container["state"] for container in containers):
         # A node that crashed as it took the pod may come back and never touch it again.
@@ -172,7 +172,7 @@ def _container_trouble(container: Json, events: list[Event]) -> Finding | None:
     if reason in ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"):
         return _pull_trouble(container["image"], reason, message, events)
     if reason in _CANNOT_START:
-        fix = "Create what is missing in the pod's namespace, or mend the stage's Secret or pod_template."
+        fix = "Create what is missing in the pod's namespace, or correct the stage's Secret or pod_template."
         verdict = fatal(f"The container {container['name']} cannot start: {message}. {fix}")
         waiting = Sighting("starting", f"the container {container['name']} ({message})")
         # The other reasons come from the runtime, which also says "not found" as it restarts.
