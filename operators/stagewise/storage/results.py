@@ -24,6 +24,11 @@ class Results(results.Results[R]):
     __module__ = "stagewise"
 
     @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        """Results that were passed to a stage are unpickled as the worker's class, and are `Results` too."""
+        return results.Results in other.__mro__
+
+    @classmethod
     def open(
         cls,
         store: str | os.PathLike[str],

@@ -85,7 +85,9 @@ def test_values_failures_and_arguments(home):
 def test_a_generators_parts_and_whole_results_as_an_argument(home):
     parts = results(home, "parts")
     assert list(parts) == [4, {1: {"a"}}]
-    assert list(next(parts.items())[0]["earlier"].ok) == VALUES
+    earlier = next(parts.items())[0]["earlier"]
+    assert isinstance(earlier, Results) and not isinstance([], Results)
+    assert list(earlier.ok) == VALUES
 
 
 def test_a_kept_file_and_a_failure_that_passed_through(home, tmp_path):

@@ -138,6 +138,23 @@ class Job(Document):
             )
 
 
+@dataclass
+class CodeEntry(Document):
+    """`entry.json` in a job's code archive."""
+
+    reuse: bool = False
+    command: Optional[list[str]] = None
+    reference: Optional[str] = None
+    python: Optional[str] = None
+    """The version that `function.pickle` needs."""
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """For tracebacks, by file."""
+    beside_travelled: bool = False
+    """Whether the files that the code opens in the DAG folder are in the archive."""
+    stubs: list[str] = field(default_factory=list)
+    """In an archive of the first release, the modules whose definitions travelled by value."""
+
+
 def tolerated_calls(tolerate: float, calls: int) -> int:
     # The nudge keeps 0.29 * 100 from rounding down to 28.
     return int(tolerate if tolerate >= 1 else tolerate * calls + 1e-9)

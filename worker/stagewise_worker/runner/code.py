@@ -21,7 +21,8 @@ import cloudpickle
 
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.data.references import File
-from stagewise_worker.protocol.documents import OFFERED
+from stagewise_worker.protocol.codec import decode
+from stagewise_worker.protocol.documents import OFFERED, CodeEntry
 from stagewise_worker.runner import commands
 from stagewise_worker.runner.once import memo
 from stagewise_worker.runner.parameters import RUN_VALUES, Parameters
@@ -41,14 +42,14 @@ _opened: set[Path] = set()
 class Code:
     def __init__(self, folder: Path) -> None:
         _opened.add(folder)
-        self._entry = entry = json.loads((folder / "entry.json").read_bytes())
+        self._entry = entry = decode(CodeEntry, json.loads((folder / "entry.json").read_bytes()), str(folder))
         self.modules = folder / "modules"
         if str(self.modules) not in sys.path:
             sys.path.insert(1, str(self.modules))
-        for stub in entry.get("stubs", ()):  # Those of format 1 import a module that has moved.
+        for stub in entry.stubs:  # They import a module that has moved.
             (self.modules / f"{stub.replace('.', '/')}.py").write_text(STUB)
-        File.in_reusable_call = entry.get("reuse", False)
-        for file, lines in entry.get("sources", {}).items():
+        File.in_reusable_call = entry.reuse
+        for file, lines in entry.sources.items():
             # With no time of change, linecache does not look for the file.
             linecache.cache[file] = (0, None, lines, file)
         self._homes: list[tuple[dict[str, Any], set[str]]] = []
@@ -58,7 +59,7 @@ class Code:
         self._pickle = pickled.read_bytes() if pickled.exists() else None
 
     def is_authors(self, file: str) -> bool:
-        return file in self._entry.get("sources", ()) or file.startswith(f"{self.modules}/")
+        return file in self._entry.sources or file.startswith(f"{self.modules}/")
 
     def fresh(self, unseal: Callable[[Sealed], str]) -> Callable[..., Any]:
         """The function, with all that it uses as the DAG file left it."""
@@ -66,8 +67,8 @@ class Code:
         function: Any
         try:
             function, seeded = self._unpickled(unseal) if self._pickle else (None, {})
-            if "reference" in entry:
-                function = _imported(entry["reference"])
+            if entry.reference:
+                function = _imported(entry.reference)
             randomness.reset(seeded)
         except ModuleNotFoundError as error:
             raise ConfigError(
@@ -76,9 +77,7 @@ class Code:
             ) from error
         except (ImportError, SyntaxError) as error:
             raise ConfigError(f"The function cannot be imported on the machine: {error}") from error
-        return (
-            functools.partial(commands.run, entry["command"]) if "command" in entry else cast("Any", function)
-        )
+        return functools.partial(commands.run, entry.command) if entry.command else cast("Any", function)
 
     def advice(self, error: BaseException) -> str:
         """What to add to a call's error, if it is for want of something that did not travel."""
@@ -97,8 +96,8 @@ class Code:
 
     def _unpickled(self, unseal: Callable[[Sealed], str]) -> tuple[Any, dict[str, Any]]:
         entry = self._entry
-        if entry["python"]:
-            pickling.require_python(entry["python"], "The function")
+        if entry.python:
+            pickling.require_python(entry.python, "The function")
         unpickler = _Unpickler(io.BytesIO(self._pickle or b""))
         unpickler.fillers = {SEALED: lambda id: unseal(Sealed(id)), BESIDE: self._beside}
         unpickler.homes, unpickler.places = self._homes, {}
@@ -107,7 +106,7 @@ class Code:
             names.update(() if names else home)
             for name in home.keys() - names:
                 del home[name]
-        state: dict[str, Any] = rest[0] if rest else {"settings": _as_attributes(travelled, entry["stubs"])}
+        state: dict[str, Any] = rest[0] if rest else {"settings": _as_attributes(travelled, entry.stubs)}
         for definition, name in state.get("local classes", ()):
             definitions.local_classes.add(definition, name)
         for module, path, value in state.get("settings", ()):
@@ -131,12 +130,12 @@ class Code:
         setattr(owner, path[-1], value)
 
     def _beside(self, root: str, relative: str, is_path: bool) -> str | Path:
-        if not self._entry["beside travelled"] and not os.path.isdir(root):
+        if not self._entry.beside_travelled and not os.path.isdir(root):
             raise ConfigError(
                 f"The function uses {root}{relative}, which the machine lacks, and which is too large to travel. "
                 "Pass it as Cached(...)."
             )
-        path = f"{self.modules if self._entry['beside travelled'] else root}{relative}"
+        path = f"{self.modules if self._entry.beside_travelled else root}{relative}"
         return Path(path) if is_path else path
 
 

@@ -21,9 +21,9 @@ from stagewise.planning.code.effects import Place
 from stagewise.planning.code.pickler import Needs, Pickler
 from stagewise.planning.fingerprint import Unstable, fingerprint
 from stagewise_worker.common.errors import ConfigError
+from stagewise_worker.protocol.documents import CodeEntry
 from stagewise_worker.protocol.layout import digest
 from stagewise_worker.runner.code import STUB
-from stagewise_worker.stores.base import to_json
 from stagewise_worker.values import definitions
 from stagewise_worker.values.definitions import captured, code_objects, travels_by_value
 from stagewise_worker.values.pickling import PYTHON
@@ -66,11 +66,10 @@ def pack(
     files = {
         f"modules/{path}": data for path, data in {**((beside or {}) if sent else {}), **sources}.items()
     }
-    entry: dict[str, Any] = {"reuse": reuse, "beside travelled": sent, "python": None}
-    entry.update({name: value for name in ("command", "reference") if (value := getattr(target, name))})
+    entry = CodeEntry(reuse, target.command, target.reference, beside_travelled=sent)
     if target.function or state["settings"] or state["seeded"]:
-        lines = _source_lines(found.functions, pickler.sealer.mask)
-        entry.update(python=PYTHON if target.function or found.by_value else None, sources=lines)
+        entry.sources = _source_lines(found.functions, pickler.sealer.mask)
+        entry.python = PYTHON if target.function or found.by_value else None
         files.update((f"modules/{name.replace('.', '/')}.py", STUB.encode()) for name in stubs)
         named = [
             (d.__module__, (d.__qualname__,), d)
@@ -79,7 +78,7 @@ def pack(
         ]
         travelling: Any = target.function, [], {**state, "settings": [*named, *state["settings"]]}
         files["function.pickle"] = pickler.dump(travelling, found, found.used_paths())
-    files["entry.json"] = to_json(entry)
+    files["entry.json"] = entry.to_bytes()
     for name, content in files.items():
         pickler.sealer.refuse_in(
             content, name.removeprefix("modules/") if "/" in name else "The stage's code"
@@ -99,7 +98,7 @@ def pack(
     except Unstable:
         meaning, stable = digest(data), False
     variables = pickler.effects.variables(texts)
-    return Code(data, meaning, stable and beside is not None, _tops(sources), entry["python"], variables)
+    return Code(data, meaning, stable and beside is not None, _tops(sources), entry.python, variables)
 
 
 def _survey(
