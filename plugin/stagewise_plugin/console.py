@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 def console_link(address: StoreAddress, folder: PlanFolder, task: int, try_number: int) -> str:
     """Empty if the try's back end has no such page, or if the store cannot say."""
-    if not address.url.startswith("gs://") or task < 0:
+    if task < 0:
         return ""
     link = _pool.submit(lambda: find_link(open_store(address), folder, task, try_number))
     try:

@@ -167,7 +167,7 @@ class BackendContract:
         assert "memory" in huge.error
         assert stage.tasks[0].outcomes == [("failed", "calls")]
 
-    def test_output_arrives_once_and_in_order_across_a_change_of_trigger(self, rig):
+    def test_output_arrives_once_and_in_order_across_a_restart_of_the_triggerer(self, rig):
         def count():
             for number in range(1000):
                 print(f"line {number}")
@@ -179,6 +179,7 @@ class BackendContract:
         stage.wait_for_line("line 10")
         (task,) = stage.tasks
         task.abandon()
+        rig.restart_triggerer()
         task.start()
         assert stage.wait().collect() == 1
         assert [line for line in stage.log if line.startswith("line")] == [f"line {n}" for n in range(1000)]

@@ -15,6 +15,7 @@ from stagewise.definition import options
 from stagewise.definition.target import Target
 from stagewise.engine.tasks.steps import Try
 from stagewise.engine.tasks.task import Task
+from stagewise.execution import follower
 from stagewise.execution.collect import gather
 from stagewise.execution.follower import Follower
 from stagewise.planning.arguments.calls import Product, Single
@@ -44,6 +45,12 @@ class Rig:
                 if task.future and not task.future.done():
                     task.kill()
         self.loop.call_soon_threadsafe(self.loop.stop)
+
+    def restart_triggerer(self):
+        """Later tries get a new watcher, whose driver knows nothing of what the old one started."""
+        with follower._lock:
+            for key in [key for key in follower._watchers if self.installation in key]:
+                del follower._watchers[key]
 
     def recipe(self, target, shared=None, columns=None, **given):
         checked = options.checked("The stage", {"retry_delay": 0, **given})

@@ -46,6 +46,8 @@ class _Held:
 
     attempt: Attempt
     slot: Slot | None = None
+    checked: bool = False
+    """The stage's progress has been read since the slot was granted."""
     too_large: bool = False
     sighting: Sighting | None = None
     starting_since: float | None = None
@@ -92,15 +94,27 @@ class Tracker:
         return Phase.STARTING if held.slot and held.slot.granted else Phase.QUEUED
 
     @property
-    def waiting_for(self) -> str:
-        """What has kept an attempt from starting for a while, though it has a slot."""
-        wait = self._wait if self.phase is Phase.STARTING and self._held and self._held.sighting else None
-        return shorten(wait.event.reason, 200) if wait and wait.told is not None else ""
+    def needs_progress(self) -> bool:
+        """It has counts to store; or a new slot, which another watcher may have freed as it halted the stage."""
+        return not self._is_counted or bool(
+            self.phase is Phase.STARTING and self._held and not self._held.checked
+        )
+
+    def waiting_for(self, watcher: str) -> str | None:
+        """What has long kept an attempt with a slot from starting. None if that is for another watcher to say."""
+        held, wait = self._held, self._wait
+        if not (held and held.slot and self.phase is Phase.STARTING):
+            return ""
+        if held.slot.watcher != watcher:
+            return None
+        return shorten(wait.event.reason, 200) if held.sighting and wait and wait.told is not None else ""
 
     def hear_progress(self, standing: steps.Standing, *, stored: bool) -> bool:
         """Whether the task can now move on. `stored` says that the ledger holds this task's counts."""
         was_counted, self._standing = self._is_counted, standing
         self._counted = self.task.position if stored else self._counted
+        if self._held:
+            self._held.checked = self.phase is Phase.STARTING
         return self.phase is Phase.DECIDING and self._is_counted and not was_counted
 
     def claim(self, workers: int) -> Claim:
@@ -126,7 +140,7 @@ class Tracker:
         held, job, phase = self._held, self.task.state.job, self.phase
         if held is None or job is None or held.cleared_up or phase in (Phase.QUEUED, Phase.DONE):
             return None
-        if phase is Phase.STARTING and self._must_make_way(held):
+        if phase is Phase.STARTING and (self._must_make_way(held) or not held.checked):
             return None
         want = held.attempt.want
         return Launch(

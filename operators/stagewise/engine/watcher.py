@@ -1,7 +1,7 @@
 """One thread that serves all of a process's triggers for one back end and store.
 
-Each pass reads the journals that have news, settles the slots, and lets the driver act. So the requests
-that it makes grow with what happens, not with the number of tasks.
+Each pass reads the journals that have news, counts their outcomes, settles the slots, and lets the driver act.
+So the requests that it makes grow with what happens, not with the number of tasks.
 """
 
 from __future__ import annotations
@@ -15,13 +15,13 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import cache, partial
 
+from stagewise.engine.counter import Counter
 from stagewise.engine.driver import Driver, Sighting, Site
 from stagewise.engine.events import Waiting
 from stagewise.engine.heartbeats import Heartbeats
-from stagewise.engine.ledgers import progress, slots
+from stagewise.engine.ledgers import slots
 from stagewise.engine.ledgers.admit import SlotsLedger
 from stagewise.engine.ledgers.ledger import Ledger
-from stagewise.engine.ledgers.worker_target import read_target
 from stagewise.engine.orphans import Orphans
 from stagewise.engine.tasks import steps
 from stagewise.engine.tracker import Phase, Tracker
@@ -56,7 +56,7 @@ class Watcher:
         self._lock = threading.Lock()
         self._trackers: dict[Tracker, str] = {}
         self._ledgers: dict[str, tuple[Ledger[SlotsLedger], Orphans]] = {}
-        self._progress: dict[PlanFolder, Ledger[progress.Progress]] = {}
+        self._counters: dict[PlanFolder, Counter] = {}
         self._faults: dict[object, float] = {}
         self._closed = False
         self._next_poll = self._passed = 0.0
@@ -134,6 +134,8 @@ class Watcher:
         again |= self._count(active)
         for key, members in by_ledger.items():
             again |= self._settle(key, members)
+        if any(tracker.needs_progress for tracker in active):
+            again |= self._count(active)
         return self._drive(active) or again
 
     def _advance(self, tracker: Tracker) -> bool:
@@ -149,33 +151,18 @@ class Watcher:
         by_plan: dict[PlanFolder, list[Tracker]] = defaultdict(list)
         for tracker in trackers:
             by_plan[tracker.task.folder].append(tracker)
-        self._progress = {
-            folder: self._progress.get(folder)
-            or Ledger(self._store, folder.progress, progress.Progress, self._clock)
+        self._counters = {
+            folder: self._counters.get(folder) or Counter(self._store, folder, self._id, self._clock)
             for folder in by_plan
         }
-        again = False
-        for folder, members in by_plan.items():
-            waiting = {tracker.task: tracker.waiting_for for tracker in members}
-            elastic = any(task.state.job and task.state.job.elastic for task in waiting)
-            target = read_target(self._store, folder) if elastic else None
-            ledger = self._progress[folder]
-            stored = ledger.update(
-                partial(progress.enter, waiting=waiting, target=target, now=self._clock.time())
-            )
-            standing = ledger.latest.standing
-            again |= (
-                sum(tracker.hear_progress(standing, stored=bool(stored)) for tracker in members) > 0
-                or not stored
-            )
-        return again
+        return any(list(self._pool.map(Counter.update, self._counters.values(), by_plan.values())))
 
     def _settle(self, key: str, members: list[Tracker]) -> bool:
         if key not in self._ledgers:
             orphans = Orphans(self._store, self._heartbeats_of, self._clock)
             self._ledgers[key] = Ledger(self._store, key, SlotsLedger, self._clock), orphans
         ledger, orphans = self._ledgers[key]
-        claims = [tracker.claim(self._progress[tracker.task.folder].latest.workers) for tracker in members]
+        claims = [tracker.claim(self._counters[tracker.task.folder].workers) for tracker in members]
         stored = ledger.update(
             lambda each: slots.reconcile(each, self._id, claims, orphans.freed, self._clock.time())
         )

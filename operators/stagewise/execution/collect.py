@@ -106,9 +106,7 @@ def gather(store: Store, folder: PlanFolder) -> Collection:
     seen.reusable.flush()
     _drop_drafts(store, folder, plan.installation, seen.output_folders)
     renewed = [Renewed(job, calls) for job, calls in seen.renewed.items()]
-    manifest = Manifest(
-        length, PAGE_SIZE, seen.shape, failed_pages, sorted(seen.modules), seen.counts, renewed
-    )
+    manifest = Manifest(length, PAGE_SIZE, seen.shape, failed_pages, sorted(seen.modules), renewed)
     report = build_report(Sources(folder, plan, seen.job), seen.digests, time.time())
     return Collection(store, folder, key, manifest, plan, seen.job, seen.counts, report, seen.published)
 

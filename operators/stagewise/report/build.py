@@ -16,6 +16,7 @@ from stagewise.engine.tasks.task import load_job, load_plan
 from stagewise.report import bars, durations, failures, schema
 from stagewise.report.digest import SLOWEST_KEPT
 from stagewise.report.schema import Bar, BarKind, Digest, Durations, Report, RunningCall, SlowCall, Stay
+from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import shorten
 from stagewise_worker.protocol.documents import Job, Plan, tolerated_calls
 from stagewise_worker.protocol.layout import PlanFolder
@@ -165,15 +166,18 @@ def _resources(job: Job, digests: Sequence[Digest], times: Durations | None) -> 
 
 def _cost(job: Job, stays: list[Stay]) -> schema.Cost:
     """A machine counts while it works for the stage, and while it idles between two of the stage's tasks."""
-    backend, seconds = backend_from_json(job.backend), 0.0
-    shared, price = backend.shares_machines, backend.hourly_price
+    price, seconds = job.backend.get("hourly_price"), 0.0
+    try:
+        backend = backend_from_json(job.backend)
+        shared, idle = backend.shares_machines, 0 if backend.shares_machines else backend.idle_seconds
+    except ConfigError:  # Its package is missing here, which must not fail a stage whose calls are done.
+        shared, idle = False, 0
     whole: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for stay in stays:
         if shared and stay.share:
             seconds += bars.covered([_span(stay)]) * stay.share
         else:
             whole[stay.machine if shared else stay.process].append(_span(stay))
-    idle = 0 if shared else backend.idle_seconds
     hours = (seconds + sum(bars.covered(spans, idle) for spans in whole.values())) / 3600
     estimate = None if price is None else hours * price
     return {"machine_hours": hours, "pods": shared, "hourly_price": price, "estimate": estimate}

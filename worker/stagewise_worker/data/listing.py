@@ -58,7 +58,9 @@ def locate(url: str) -> tuple[str, str]:
             return f"{scheme}://{match[1]}", match[2].rstrip("/")
     elif url and "\0" not in url and is_folder(url):
         return os.path.split(os.path.abspath(os.path.expanduser(url)))
-    raise ConfigError(f"{url!r} is not a place for data. Give gs://bucket/name or a path.")
+    raise ConfigError(
+        f"{url!r} is neither a path nor a URL that stagewise can read. Give gs://bucket/name or a path."
+    )
 
 
 def list_url(url: str, open_store: OpenStore, *, missing_ok: bool = False) -> Listing:

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from stagewise_worker.common.errors import ConfigError, StagewiseError, StoreUnavailable
+from stagewise_worker.common.errors import ConfigError, StagewiseError, TemporaryError
 from stagewise_worker.data.listing import Listing, list_url, parents
 from stagewise_worker.protocol.codec import Document
 from stagewise_worker.stores.base import Entry, OpenStore, to_json
@@ -62,7 +62,7 @@ def version_now(url: str, open_store: OpenStore) -> str | None:
     """None if there is no file at the URL or below it, or none that can be listed."""
     try:
         listing = list_url(url, open_store, missing_ok=True)
-    except StoreUnavailable:
+    except TemporaryError:
         raise
     except StagewiseError:
         return None

@@ -49,14 +49,14 @@ class Transport:
     def send(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | None, timeout: float
     ) -> Reply:
-        """One try. Raises `ApiError` unless the status is below 400."""
+        """One try. Raises `ApiError` unless it succeeds. A redirect, as to a proxy's login page, is no success."""
         if self._proxy and not self._secure:
             target, headers = f"http://{self._url.netloc}{target}", {**headers, **_login(self._proxy)}
         connection = self._take(timeout)
         with self.guarding(connection):
             connection.request(method, target, body, headers)
             reply = Reply(self, connection, connection.getresponse())
-        if reply.status >= 400:
+        if reply.status >= 300 and not (reply.status == 308 and "Content-Range" in headers):
             raise ApiError.from_reply(reply.status, reply.read())
         return reply
 

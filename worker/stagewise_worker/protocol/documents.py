@@ -242,5 +242,4 @@ class Manifest(Document):
     failed: list[int]
     """The pages that hold a failure."""
     modules: list[str] = field(default_factory=list)
-    statistics: dict[str, int] = field(default_factory=dict)
     renewed: list[Renewed] = field(default_factory=list)

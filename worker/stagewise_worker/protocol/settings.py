@@ -25,7 +25,8 @@ class Settings:
     max_lifetime: float = 86400
     notice_seconds: float = 12
     """How long calls may go on after notice of preemption."""
-    platform: str = "local"
+    platform: str = ""
+    """The value "local" allows `preempt()`, and "compute_engine" watches for Google's notice of preemption."""
     cache_dir: Optional[str] = None
     """Where `Cached` data is kept. It may outlive this process, and be shared with others."""
     cache_size: Optional[int] = None

@@ -182,6 +182,7 @@ class LocalMachines(Provider[_Process]):
             cache_dir=self._backend.cache_folder(name),
             cache_size=self._backend.cache_bytes,
             cache_keep_free=_KEEP_FREE,
+            platform="local",
         )
         return worker_command(self._backend.interpreter, str(folder / "worker.zip"), settings)
 

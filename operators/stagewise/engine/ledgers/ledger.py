@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import tenacity
 
 from stagewise_worker.common.clock import Clock
-from stagewise_worker.common.errors import Damaged, NotFound, TemporaryError
+from stagewise_worker.common.errors import Damaged, NotFound, StoreError, TemporaryError
 from stagewise_worker.protocol.codec import Document, decode
 from stagewise_worker.stores.base import Store
 
@@ -68,5 +68,10 @@ class Ledger(Generic[D]):
             return self._kind(), self._kind().to_bytes(), None
         try:
             return decode(self._kind, json.loads(data), f"{self._store.url}/{self._key}"), data, generation
-        except (ValueError, Damaged):  # It says only what holds now, and the watchers will enter that again.
+        except ValueError:  # It says only what holds now, and the watchers will enter that again.
             return self._kind(), b"", generation
+        except Damaged as error:  # It is whole, so another version may be relying on it.
+            raise StoreError(
+                f"{self._store.url}/{self._key} is not a ledger that this stagewise can read. Upgrade "
+                "airflow-provider-stagewise here, or delete that object while no stage runs."
+            ) from error

@@ -45,11 +45,14 @@ class Progress(Document):
         return Standing(sum(tally.ok for tally in self.tasks.values()), failed, self.halted)
 
 
-def enter(progress: Progress, waiting: Mapping[Task, str], target: WorkerTarget | None, now: float) -> None:
-    """`waiting` has one watcher's tasks of the plan, each with what it waits for, if anything."""
+def enter(
+    progress: Progress, waiting: Mapping[Task, str | None], target: WorkerTarget | None, now: float
+) -> None:
+    """`waiting` has one watcher's tasks of the plan, each with what it waits for, or None to leave that."""
     for task, reason in waiting.items():
         _enter_task(progress, task, now)
-        progress.waiting[str(task.index)] = reason
+        if reason is not None:
+            progress.waiting[str(task.index)] = reason
     progress.waiting = {task: reason for task, reason in progress.waiting.items() if reason}
     if target and target.at >= progress.target_at:  # Another watcher may have read a newer one.
         progress.workers, progress.target_at = target.allowed, target.at

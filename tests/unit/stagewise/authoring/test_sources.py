@@ -10,7 +10,7 @@ from stagewise.exceptions import ConfigError
 @pytest.mark.parametrize(
     ("declare", "message"),
     [
-        (lambda: files("s3://bucket/in"), "not a place for data"),
+        (lambda: files("s3://bucket/in"), "neither a path nor a URL"),
         (lambda: files("/in", ""), "pattern="),
         (lambda: new_files("/in", limit=0), "limit=0"),
         (lambda: new_files("/in", settle=-1), "settle=-1"),

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,11 @@ from stagewise import Local
 from stagewise.backends import registry
 from stagewise.backends.registry import backend_from_json, filled_in
 from stagewise.exceptions import ConfigError
+from stagewise.execution.collect import gather
 from stagewise_plugin.doctor.checkup import Checkup
 from stagewise_plugin.form import form_fields
+from tests.contract.suite import BackendContract
+from tests.support.rig import Rig
 
 ENTRY_POINTS = "[stagewise.backends]\nchildren = third_party:Children\nbroken = absent:Broken\n"
 ASK_AIRFLOW = """
@@ -53,6 +57,16 @@ def test_another_packages_back_end_passes_doctor(site_packages, tmp_path):
     assert Checkup("tests", {}, 120, lines.append).run(lambda: backend), lines
     assert "It describes a Children back end." in lines[0]
     assert lines[-1].endswith("The call's niceness was 19.")
+
+
+def test_its_work_outlives_the_triggerer_and_is_collected_even_without_its_package(site_packages, tmp_path):
+    with closing(
+        Rig(backend_from_json({"backend": "children", "store": str(tmp_path / "store")}), tmp_path)
+    ) as rig:
+        BackendContract().test_output_arrives_once_and_in_order_across_a_restart_of_the_triggerer(rig)
+    shutil.rmtree(site_packages)
+    registry.entry_points.cache_clear()
+    assert gather(rig.stages[0].store, rig.stages[0].folder).counts["ok"] == 1
 
 
 @pytest.mark.parametrize(

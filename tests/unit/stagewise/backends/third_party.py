@@ -45,11 +45,18 @@ class ChildrenDriver(Driver):
         return {launch.id: self._follow(launch) for launch in launches}
 
     def _follow(self, launch):
-        if launch.id not in self._children:
+        child = self._children.get(launch.id)
+        if launch.stopping:
+            # One that an earlier triggerer started ends by itself, once it finds its journal closed.
+            if child:
+                child.terminate()
+            return Sighting("running" if child and child.poll() is None else "ended")
+        if not (child or launch.started):
             url = self._site.store.url
-            settings = Settings(
-                url, self._site.installation, uuid.uuid4().hex, "child", attempt=str(launch.attempt)
-            )
+            settings = Settings(url, self._site.installation, uuid.uuid4().hex, "child", str(launch.attempt))
             command = worker_command(sys.executable, f"{url}/{launch.job.worker}", settings)
-            self._children[launch.id] = subprocess.Popen(["nice", f"-{self._backend.niceness}", *command])
-        return Sighting("running" if self._children[launch.id].poll() is None else "ended")
+            child = self._children[launch.id] = subprocess.Popen(
+                ["nice", f"-{self._backend.niceness}", *command]
+            )
+        # A duplicate exits with 0 and leaves the attempt to the first, whose heartbeats say how it is.
+        return Sighting("ended", "its process died") if child and child.poll() else Sighting("running")

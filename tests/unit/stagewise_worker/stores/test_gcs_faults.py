@@ -72,6 +72,14 @@ def test_an_outage_ends_at_the_deadline(cloud, kind):
     assert cloud.count(status=503) <= 6
 
 
+def test_a_redirect_is_never_taken_for_an_answer(cloud, kind):
+    store = kind("gs://bucket")
+    cloud.fail(None, "/storage/", 302, times=math.inf, message="Log in first")
+    for operation in (lambda: list(store.entries("")), lambda: store.get("key"), lambda: store.delete("key")):
+        with pytest.raises(StoreError, match="HTTP 302"):
+            operation()
+
+
 def test_a_silent_server_ends_at_the_deadline(cloud, kind):
     store = kind("gs://bucket", patience=0.01, timeout=0.1)
     cloud.latency = 3
