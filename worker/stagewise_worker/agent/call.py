@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import shutil
 import signal
@@ -51,6 +52,8 @@ class Downloads:
         self._held: set[Path] = set()
 
     def fetch(self, ref: Ref) -> bytes | Path:
+        if isinstance(ref, str):
+            return base64.b64decode(ref)
         return patiently(lambda: self._reader.small(ref) or self._file(ref))
 
     def keep_only(self, refs: Arguments) -> None:

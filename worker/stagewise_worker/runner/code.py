@@ -37,6 +37,8 @@ SEALED, BESIDE = "sealed", "beside"
 
 T = TypeVar("T")
 _opened: set[Path] = set()
+_ours: dict[tuple[str, str], Any] = {}
+"""What every call's pickle names, and no call changes."""
 
 
 class Code:
@@ -145,7 +147,10 @@ class _Unpickler(renamed.Unpickler):
     places: dict[int, int]
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        if (found := _ours.get((module, name))) is None:
+            found = super().find_class(module, name)
+            if module.startswith(("cloudpickle.", "stagewise_worker.")):
+                _ours[module, name] = found
         if name != "_make_function":
             return found
         return lambda code, names, *rest: found(code, self._home(names), *rest)

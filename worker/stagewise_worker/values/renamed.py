@@ -23,4 +23,4 @@ class Unpickler(pickle.Unpickler):
 
 
 def loads(data: bytes) -> Any:
-    return Unpickler(io.BytesIO(data)).load()
+    return Unpickler(io.BytesIO(data)).load() if b"stagewise" in data else pickle.loads(data)
