@@ -118,12 +118,15 @@ class Call:
 
     def _receive(self) -> tuple[Any, ...] | None:
         try:
-            return self.runner.receive(_WAKE_SECONDS, self.recorder.log.write)
+            message = self.runner.receive(_WAKE_SECONDS, self.recorder.log.write)
         except RunnerDied as death:
+            self._note_beginning()
             self.runner.close()
             if death.out_of_memory:
                 raise self._out_of_memory() from None
             raise CallFailed(ErrorKind.CRASH, f"The call's process {_ending(death.status)}.") from None
+        self._note_beginning()
+        return message
 
     def _conclude(
         self, tick: Callable[[], None], kind: str, payload: Any, cpu: float, peak: int, must_end: bool
@@ -190,10 +193,10 @@ class Call:
         limit = f" of {size_text(self.memory)}" if self.memory else ""
         return CallFailed(ErrorKind.MEMORY, f"The call ran out of its memory{limit}. Raise memory=.")
 
-    def _on_begin(self, arguments: str, names: list[str]) -> None:
-        self._names = names
-        self.arguments = arguments or "no arguments"
-        self._clock, self.began = time.monotonic(), time.time()
+    def _note_beginning(self) -> None:
+        if not self.arguments and (begun := self.runner.begun()):
+            self._names, self.arguments = begun.run_values, begun.arguments or "no arguments"
+            self._clock, self.began = begun.monotonic, begun.time
 
     def _on_fetch(self, stand_in: StandIn) -> None:
         began = time.monotonic()

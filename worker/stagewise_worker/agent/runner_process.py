@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import select
 import signal
 import socket
@@ -19,7 +20,7 @@ from typing import Any
 
 from stagewise_worker.common import procfs
 from stagewise_worker.common.disk import remove
-from stagewise_worker.runner.main import Setup
+from stagewise_worker.runner.main import Begun, Setup
 
 _BUNDLE = str(Path(__file__).parents[2])
 _MAIN = (
@@ -45,21 +46,24 @@ class RunnerProcess:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._output, output = os.pipe()
-        os.set_blocking(self._output, False)
+        self._begun, begun = os.pipe()
+        for descriptor in (self._output, self._begun):
+            os.set_blocking(descriptor, False)
+        passed = theirs.fileno(), lifeline, begun
         self._oom_kills = procfs.oom_kills()
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _MAIN, str(theirs.fileno()), str(lifeline), _BUNDLE],
+                [sys.executable, "-u", "-c", _MAIN, *map(str, passed), _BUNDLE],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=(theirs.fileno(), lifeline),
+                pass_fds=passed,
                 env=env,
             )
         finally:
             theirs.close()
-            os.close(lifeline)
-            os.close(output)
+            for descriptor in (lifeline, begun, output):
+                os.close(descriptor)
         self._connection = Connection(ours.detach())
         self._poll = select.poll()
         self._poll.register(self._connection, select.POLLIN)
@@ -78,7 +82,7 @@ class RunnerProcess:
 
     def send(self, message: Any) -> None:
         with suppress(ConnectionError):  # `receive` reports the death.
-            self._connection.send(message)
+            self._connection.send_bytes(pickle.dumps(message))
 
     def receive(self, timeout: float, write: Callable[[bytes], None]) -> tuple[Any, ...] | None:
         """The next message, after the output that came before it. None if there is none yet."""
@@ -88,7 +92,9 @@ class RunnerProcess:
                 message: tuple[Any, ...] = self._connection.recv()
             except (EOFError, ConnectionError):
                 raise self._death(write) from None
-            self.drain(write)
+            # Output may have come since the first poll. A second costs less than a read that finds nothing.
+            if self._output in dict(self._poll.poll(0)):
+                self.drain(write)
             return message
         # Its children may hold the connection open after it has gone.
         if self._process.poll() is not None and not self._connection.poll():
@@ -97,6 +103,14 @@ class RunnerProcess:
             self._poll.unregister(self._output)
         self.drain(write)
         return None
+
+    def begun(self) -> Begun | None:
+        """Given once for each call, from the moment that its arguments are loaded."""
+        try:
+            data = os.read(self._begun, 1 << 16)
+        except BlockingIOError:
+            return None
+        return Begun(*pickle.loads(data)) if data else None
 
     def drain(self, write: Callable[[bytes], None]) -> None:
         # One read empties a pipe, and more could go on for ever.
@@ -134,8 +148,8 @@ class RunnerProcess:
         self.closed = True
         self._kill()
         self._connection.close()
-        os.close(self._lifeline)
-        os.close(self._output)
+        for descriptor in (self._lifeline, self._begun, self._output):
+            os.close(descriptor)
         with suppress(OSError):
             remove(self.folder)
 

@@ -9,6 +9,7 @@ import contextvars
 import faulthandler
 import inspect
 import os
+import pickle
 import resource
 import sys
 import threading
@@ -20,7 +21,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagewise_worker.common.disk import remove
 from stagewise_worker.common.errors import CannotCall, ConfigError, StagewiseError
@@ -30,6 +31,7 @@ from stagewise_worker.data.downloads import Downloader, download_as
 from stagewise_worker.data.references import File
 from stagewise_worker.protocol.outcomes import CallError, ErrorKind
 from stagewise_worker.runner import code, context
+from stagewise_worker.runner.parameters import RUN_VALUES
 from stagewise_worker.runner.surroundings import Surroundings
 from stagewise_worker.values import pickling
 from stagewise_worker.values.secret import Sealed, Secret
@@ -52,9 +54,20 @@ class Setup:
     folder: Path = field(init=False)
 
 
+class Begun(NamedTuple):
+    """A call's arguments are loaded. This has a pipe of its own, so that it need not wake the agent."""
+
+    arguments: str
+    run_values: list[str]
+    monotonic: float
+    time: float
+
+
 class Channel:
-    def __init__(self, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
+    def __init__(self, descriptor: int, begun: int) -> None:
+        for each in (descriptor, begun):
+            os.set_inheritable(each, False)
+        self._begun = begun
         self._connection = Connection(descriptor)
         self._lock = threading.RLock()
         self._owner = os.getpid()
@@ -68,7 +81,11 @@ class Channel:
 
     def tell(self, *message: Any) -> None:
         with self._lock:
-            self._connection.send(message)
+            self._connection.send_bytes(pickle.dumps(message))
+
+    def begin(self, arguments: str, run_values: list[str]) -> None:
+        if not self.inherited:
+            os.write(self._begun, pickle.dumps((arguments, run_values, time.monotonic(), time.time())))
 
     def ask(self, *message: Any) -> Any:
         if self.inherited:
@@ -145,7 +162,7 @@ class RunningCall(context.Call):
         """The result's pickle, or None once a generator's values have been sent. `finish` awaits."""
         pickles = code.matching(function, pickles)
         arguments = {name: pickling.load(data, self.fetch) for name, data in pickles.items()}
-        self._channel.tell("begin", preview_arguments(arguments, self._mask), list(arguments))
+        self._channel.begin(preview_arguments(arguments, self._mask), [*arguments.keys() & RUN_VALUES])
         if File.in_reusable_call:
             for path in _default_paths(function, arguments):
                 self.note_dependence(path)
@@ -285,7 +302,7 @@ def _serve(channel: Channel, setup: Setup) -> None:
 
 
 def main() -> None:
-    channel = Channel(int(sys.argv[1]))
+    channel = Channel(int(sys.argv[1]), int(sys.argv[3]))
     faulthandler.enable()
     with suppress(EOFError, ConnectionError):
         _serve(channel, channel.receive())
