@@ -14,7 +14,7 @@ from benchmarks.report import report
 from stagewise.engine.driver import Site
 from stagewise.engine.heartbeats import Heartbeats
 from stagewise_worker.protocol.layout import live_folder
-from stagewise_worker.stores.base import to_json
+from stagewise_worker.protocol.news import News
 from tests.support.google_project import Project
 from tests.support.launches import launches
 from tests.support.rig import Rig
@@ -35,7 +35,7 @@ def large_fleet(calls: int, boot: float, steady: float) -> list[bool]:
     def pretend_to_work(vm) -> None:
         key, pause = f"{live_folder('tests')}{vm.name}.news", boot
         while not vm.off.wait(pause):
-            project.cloud.storage.put(project.bucket, key, to_json({"running": {}, "done": {}}))
+            project.cloud.storage.put(project.bucket, key, News(vm.name).to_bytes())
             pause = 15
 
     timings = Timings(create=boot / 2)
