@@ -99,7 +99,11 @@ def test_a_sweep_stops_only_our_own_boot_of_an_existing_vm_and_restores_its_meta
 def test_a_sweep_kills_a_hung_local_machine_and_spares_a_live_one(tmp_path):
     with closing(Rig(Local(store=tmp_path / "store", idle_timeout=20), tmp_path)) as rig:
         stage = rig.run(lambda: 1)
-        (machine,) = (p for p in psutil.Process().children() if rig.installation in "".join(p.cmdline()[-1:]))
+        # `as_dict` gives None for the zombies that other tests leave.
+        commands = {
+            child: child.as_dict(["cmdline"])["cmdline"] or [""] for child in psutil.Process().children()
+        }
+        (machine,) = (child for child, command in commands.items() if rig.installation in command[-1])
         try:
             assert rig.backend.platform.sweep(stage.store, rig.installation, dry_run=False) == []
             machine.suspend()
