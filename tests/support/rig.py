@@ -9,6 +9,7 @@ import uuid
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from devtools.waiting import wait_for
 from stagewise.definition import options
@@ -32,7 +33,7 @@ RETRIES = 40
 class Rig:
     def __init__(self, backend, dag_folder):
         self.backend = backend
-        self.dag_folder = dag_folder
+        self.dag_folder = Path(dag_folder)
         self.installation = f"test-{uuid.uuid4().hex[:8]}"
         self.stages = []
         self.peers = []
