@@ -11,7 +11,7 @@ from stagewise.planning.recipe import Recipe
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.protocol.documents import Job, SealedId, SecretName
 from stagewise_worker.protocol.layout import PlanFolder, digest, worker_key
-from stagewise_worker.protocol.outcomes import Ref
+from stagewise_worker.protocol.outcomes import Arguments
 from stagewise_worker.stores.base import Store
 from stagewise_worker.values.secret import Sealed, Secret, hidden_value
 
@@ -23,7 +23,7 @@ def store_job(
     needs: Needs,
     *,
     preflight: bool,
-    shared: dict[str, Ref] | None = None,
+    shared: Arguments | None = None,
 ) -> tuple[str, Job]:
     """Everything is named by its bytes, so tasks that are cleared together mostly share one job."""
     draft, sealer, worker = recipe.draft, recipe.sealer, worker_bundle()

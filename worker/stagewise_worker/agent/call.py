@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import os
 import shutil
 import signal
@@ -52,9 +51,8 @@ class Downloads:
         self._held: set[Path] = set()
 
     def fetch(self, ref: Ref) -> bytes | Path:
-        if isinstance(ref, str):
-            return base64.b64decode(ref)
-        return patiently(lambda: self._reader.small(ref) or self._file(ref))
+        inline = self._reader.small(ref) if isinstance(ref, str) else None  # It needs no request.
+        return inline or patiently(lambda: self._reader.small(ref) or self._file(ref))
 
     def keep_only(self, refs: Arguments) -> None:
         if self._held:

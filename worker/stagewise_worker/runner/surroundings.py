@@ -40,9 +40,7 @@ class Surroundings:
         """The threads, processes and asyncio tasks that `once` has started."""
         self._loop: Any = None
         self._call_has_exit_handler = self._has_exit_handler = False
-        self.image_folder = os.environ[commands.IMAGE_FOLDER] = self._variables[commands.IMAGE_FOLDER] = (
-            os.getcwd()
-        )
+        os.environ[commands.IMAGE_FOLDER] = self._variables[commands.IMAGE_FOLDER] = os.getcwd()
         sys.path[:] = [os.path.abspath(entry) for entry in sys.path]
         logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
         self._watch_variables()

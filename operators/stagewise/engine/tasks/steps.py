@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stagewise.engine.tasks.state import CallHistory, TaskState
-from stagewise_worker.common.errors import StagewiseError, TemporaryError
+from stagewise_worker.common.errors import StagewiseError
 from stagewise_worker.common.text import count_text, shorten
 from stagewise_worker.protocol.documents import Job, tolerated_calls
 from stagewise_worker.protocol.records import Cause, Close, End, GiveUp, Open, Past, Verdict, Want, Why
@@ -63,7 +63,7 @@ def superseded(state: TaskState) -> End:
 
 def after_fault(error: Exception) -> End:
     """For a try that cannot go on. It is not stored, and running calls go on."""
-    lasting = isinstance(error, StagewiseError) and not isinstance(error, TemporaryError)
+    lasting = isinstance(error, StagewiseError) and not error.retryable
     return End(Verdict.FAILED if lasting else Verdict.RETRY, Why.STORE, str(error) or repr(error))
 
 

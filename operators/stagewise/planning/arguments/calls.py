@@ -14,7 +14,7 @@ from stagewise.definition.target import check_mappable
 from stagewise.planning.arguments.encoder import Encoder
 from stagewise_worker.common.errors import ConfigError
 from stagewise_worker.common.text import preview
-from stagewise_worker.protocol.outcomes import CallError, Passed, Ref
+from stagewise_worker.protocol.outcomes import Arguments, CallError, Passed, Ref
 from stagewise_worker.values.pickling import Stored
 from stagewise_worker.values.results import Failure, Results, StoredFailure, parts_of
 
@@ -77,7 +77,7 @@ class Mapped:
 DERIVED = (Zipped, Chained, Mapped)
 Cell = tuple[Ref, Ref | None]
 """An argument; and the upstream `Failure` to pass on, if it is or holds one."""
-Row = tuple[dict[str, Ref], Ref | None]
+Row = tuple[Arguments, Ref | None]
 
 
 class Calls(ABC):
